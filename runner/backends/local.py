@@ -1,0 +1,155 @@
+"""Stages as processes on this machine, in virtual environments that uv builds from the locks."""
+
+import os
+import shutil
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from uv import find_uv_bin
+
+from runner.backends.base import OUTPUT, WORKER_ARGUMENTS, Backend, Exit, Launch, Process, stage_variables
+from runner.backends.environments import TORCH_BYTES, Environment
+from runner.contract.errors import InputError, ResourceError
+from runner.digests import digest_json
+from runner.options import Building
+from runner.progress import say
+from runner.store import Store, require_space
+from runner.store.gc import remove_unused
+
+# Nothing else is passed on, so tokens and credentials in the caller's environment stay there.
+INHERITED = ("PATH", "LD_LIBRARY_PATH", "CC", "CXX", "CUDA_HOME", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
+LIST_PACKAGES = (
+    "import sys, importlib.metadata as m;print(sys.version, sorted(f'{d.name} {d.version}' for d in m.distributions()))"
+)
+
+
+class LocalBackend(Backend):
+    name = "local"
+
+    def __init__(self, store: Store, options: Building, interpreters: dict[str, Path]) -> None:
+        self._store, self._options, self._interpreters = store, options, interpreters
+        self._given_identities: dict[Path, str] = {}
+
+    def identity(self, environment: Environment) -> str:
+        if (python := self._given(environment)) is None:
+            return digest_json([environment.lock_digest, sys.version_info[:2]])
+        if python not in self._given_identities:
+            listed = subprocess.run([python, "-P", "-c", LIST_PACKAGES], capture_output=True, text=True)
+            if listed.returncode or not listed.stdout:
+                raise InputError(f"--python {python} is not Python 3.11 or later.", "Give another interpreter.")
+            self._given_identities[python] = digest_json(listed.stdout)
+        return self._given_identities[python]
+
+    def uses_locked_torch(self, environment: Environment) -> bool:
+        return self._given(environment) is None
+
+    def is_built(self, environment: Environment) -> bool:
+        if self._given(environment):
+            return True
+        return (self._folder(environment) / "complete").exists() and self.python(environment).exists()
+
+    def python(self, environment: Environment) -> Path:
+        return self._given(environment) or self._folder(environment) / "bin" / "python"
+
+    def build(self, environment: Environment) -> None:
+        folder = self._folder(environment)
+        with self._store.exclusive(folder.name):
+            if self.is_built(environment):
+                return
+            if not any(folder.parent.glob("*/complete")):
+                require_space(folder, TORCH_BYTES, "torch")
+            say(f"Building the {environment.name} environment in {folder}")
+            shutil.rmtree(folder, ignore_errors=True)
+            self._uv("venv", "--quiet", "--python", sys.executable, folder)
+            for layer in environment.layers:
+                lock = folder / f"{layer.name}.txt"
+                lock.write_text(layer.lock)
+                options = [*layer.install_options, "--compile-bytecode"]
+                self._uv("pip", "install", "--python", folder, *options, "-r", lock)
+            (folder / "complete").touch()
+
+    def prune(self, keep: list[Environment]) -> list[str]:
+        for environment in keep:
+            self._folder(environment)
+        return [entry.name for entry in remove_unused(self._store, "environments/*")]
+
+    def start(self, launch: Launch, request: str, log: BinaryIO) -> Process:
+        scratch = Path(tempfile.mkdtemp(prefix="runner-"))
+        view = scratch / "stage"
+        for name, path in (launch.mounts | {OUTPUT: launch.output}).items():
+            (view / name).parent.mkdir(parents=True, exist_ok=True)
+            (view / name).symlink_to(path.absolute())
+        variables = {name: os.environ[name] for name in INHERITED if name in os.environ}
+        variables |= stage_variables(str(view), str(scratch))
+        variables |= {
+            "CUDA_VISIBLE_DEVICES": launch.hardware.uuid or "",
+            "PYTHONUSERBASE": site.getuserbase(),
+        }
+        process = subprocess.Popen(
+            [self.python(launch.environment), *WORKER_ARGUMENTS, request],
+            cwd=view,
+            env=variables,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=log,
+            start_new_session=True,
+        )
+        return LocalProcess(process, scratch)
+
+    def _given(self, environment: Environment) -> Path | None:
+        python = self._interpreters.get(environment.name) or self._interpreters.get("")
+        if environment.command or (environment.image and not python):
+            raise InputError(
+                f"This stage runs in the image {environment.image}.",
+                "Use --backend docker" + ("." if environment.command else f", or --python {environment.name}=PATH."),
+            )
+        return python
+
+    def _folder(self, environment: Environment) -> Path:
+        return self._store.hold("environments", f"{environment.name}-{self.identity(environment)[:16]}")
+
+    def _uv(self, *arguments: str | Path) -> None:
+        certificates = {"SSL_CERT_FILE": str(self._options.ca_cert)} if self._options.ca_cert else {}
+        # uv shows its own progress and errors. Standard output is kept for results.
+        if subprocess.run([find_uv_bin(), *arguments], env=os.environ | certificates, stdout=2).returncode:
+            raise ResourceError(
+                "The environment could not be built; uv's message is above.",
+                "Check the network and the disk. Behind a proxy with its own CA, pass --ca-cert.",
+            )
+
+
+class LocalProcess(Process):
+    def __init__(self, process: "subprocess.Popen[bytes]", scratch: Path) -> None:
+        assert process.stdin and process.stdout
+        self._process, self._input, self._output, self._scratch = (
+            process,
+            process.stdin,
+            process.stdout,
+            scratch,
+        )
+
+    def send(self, line: str) -> None:
+        with suppress(BrokenPipeError):
+            os.write(self._input.fileno(), f"{line}\n".encode())
+
+    def lines(self) -> Iterator[bytes]:
+        return iter(self._output)
+
+    def wait(self) -> Exit:
+        code = self._process.wait()
+        return Exit(128 - code if code < 0 else code)
+
+    def stop(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+        self._input.close()
+        self._output.close()
+        shutil.rmtree(self._scratch, ignore_errors=True)

@@ -1,0 +1,1 @@
+"""All that the host and a stage share: requests, results, sample lists and failures."""

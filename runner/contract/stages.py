@@ -1,0 +1,105 @@
+"""The `settings` and `outputs` of the two built-in stages, generate and score."""
+
+from typing import Any, Literal
+
+from pydantic import Field
+
+from runner.contract.messages import Message
+
+Precision = Literal["auto", "exact"]
+Side = Literal["generated", "reference"]
+
+IMAGES_NAME = "images"
+STATISTICS_NAME = "statistics.npz"
+
+
+class GenerateSettings(Message):
+    generator: str = Field(description="The module whose `load(stage, settings)` returns the generator.")
+    options: dict[str, Any] = {}
+    batch_size: int
+    precision: Precision = "auto"
+    compile: bool = False
+    max_blank: float = 0.01
+    max_nonfinite: int = 0
+
+
+class Dropped(Message):
+    id: str
+    reason: str
+
+
+class GenerateOutputs(Message):
+    resolved: dict[str, Any] = Field({}, description="Settings that the model decided; part of the protocol.")
+    dropped: list[Dropped] = []
+    marks: dict[str, list[str]] = Field({}, description="Ids by what was noticed: blank, truncated, flagged.")
+
+
+class Decoding(Message):
+    """How one set's bytes become 8-bit RGB."""
+
+    rule: Literal["viewer", "pillow"] = "viewer"
+    stretch: Literal["percentile"] | tuple[float, float] | None = None
+    bands: tuple[int, ...] | None = None
+    jpeg_quality: int | None = Field(None, description="Encode as JPEG and decode again.")
+    fit: int | None = Field(None, description="Resize the short side (bilinear) and crop the centre square.")
+
+
+class Extraction(Message):
+    """A network or formula that gives one row for each image, prompt or pair."""
+
+    entry: str
+    reads: Literal["image", "prompt", "image+prompt", "pair"]
+    assets: dict[str, str] = Field({}, description="Asset names, by the role they have in the module.")
+    options: dict[str, Any] = {}
+
+
+class Measure(Message):
+    """Arithmetic from the extractors' rows to one number."""
+
+    entry: str
+    extractors: list[str]
+    options: dict[str, Any] = {}
+    compares_sets: bool = False
+    pooled: bool = Field(True, description="False: measure each seed of the prompts apart, and average.")
+    minimum: int = 1
+
+
+class ScoreSettings(Message):
+    extractors: dict[str, Extraction]
+    metrics: dict[str, Measure]
+    decoding: dict[Side, Decoding]
+    statistics: dict[Side, str] = Field({}, description="Files that stand in for a side's images.")
+    save_statistics: dict[str, Any] | None = Field(None, description="Header of a statistics file to write.")
+    curve_at: list[int] = []
+    precision: Precision = "auto"
+    batch_size: int | None = None
+    workers: int | None = None
+    max_dropped: float = 0.01
+    max_blank: float = 0.01
+    rehearsal: bool = Field(False, description="Only load every model and read the reference.")
+    generated_size: int | None = Field(None, description="In a rehearsal, the size that pairs must have.")
+
+
+class Measured(Message):
+    value: float
+    per_sample: list[float | None] | None = Field(None, description="A score or influence for each sample.")
+    is_influence: bool = False
+    extra_variance: float = Field(0, description="Noise of the estimator that the samples do not show.")
+    details: dict[str, int | float | None] = {}
+    resolved: dict[str, int] = Field({}, description="Settings that the sample count decided.")
+
+
+class SideReport(Message):
+    count: int | None = None
+    dropped: list[Dropped] = []
+    blank: list[str] = []
+    converted: dict[str, int] = {}
+
+
+class ScoreOutputs(Message):
+    metrics: dict[str, Measured] = {}
+    curve: dict[int, dict[str, float]] = {}
+    categories: dict[str, dict[str, float]] = {}
+    sides: dict[Side, SideReport] = {}
+    truncated: dict[str, int] = Field({}, description="Prompts that each extractor had to cut.")
+    precision: dict[str, str] = {}

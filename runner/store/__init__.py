@@ -1,0 +1,86 @@
+"""The store (RUNNER_HOME): everything that can be fetched, built or computed again.
+
+The store's unit is the entry: a file or folder that is used, protected and removed as one.
+"""
+
+import os
+import shutil
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from filelock import FileLock
+from platformdirs import user_cache_path
+
+from runner.contract.errors import ResourceError
+from runner.progress import size_text
+
+
+def store_root() -> Path:
+    return Path(os.environ.get("RUNNER_HOME") or user_cache_path("runner")).expanduser().resolve()
+
+
+class Store:
+    """One process's access to the store. What it holds is safe from `runner gc` until it closes."""
+
+    def __init__(self) -> None:
+        self.root = store_root()
+        (self.root / "leases").mkdir(parents=True, exist_ok=True)
+        self._lease = self.root / "leases" / uuid.uuid4().hex
+        self._held: set[Path] = set()
+        self._cleanup = ExitStack()
+        with self.exclusive("gc"):
+            self._lease.touch()
+            self._cleanup.callback(self._lease.with_suffix(".lock").unlink, missing_ok=True)
+            self._cleanup.enter_context(FileLock(self._lease.with_suffix(".lock")))
+            self._cleanup.callback(self._lease.unlink, missing_ok=True)
+
+    def hold(self, *parts: str) -> Path:
+        """The path of an entry, which need not exist yet. It is now protected, and marked as used."""
+        path = self.root.joinpath(*parts)
+        if path not in self._held:
+            with self.exclusive("gc"), self._lease.open("a") as lease:
+                print(path.relative_to(self.root), file=lease)
+            self._held.add(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            mark_used(path)
+        return path
+
+    def scratch(self) -> Path:
+        """A folder that goes when this process closes the store, or at the next `gc` if it is killed."""
+        path = self.hold("scratch", uuid.uuid4().hex[:12])
+        path.mkdir()
+        self._cleanup.callback(shutil.rmtree, path, ignore_errors=True)
+        return path
+
+    @contextmanager
+    def exclusive(self, name: str) -> Iterator[None]:
+        with FileLock(self.root / "locks" / f"{name}.lock"):
+            yield
+
+    def publish(self, built: Path, entry: Path) -> None:
+        """Rename a finished folder into place. Another process may have put the same there first."""
+        try:
+            built.rename(entry)
+        except OSError:
+            if not entry.is_dir():
+                raise
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+
+def mark_used(entry: Path) -> None:
+    """`gc` goes by an entry's own modification time."""
+    with suppress(OSError):
+        os.utime(entry)
+
+
+def require_space(folder: Path, needed: int, purpose: str) -> None:
+    existing = next(path for path in (folder.absolute(), *folder.absolute().parents) if path.exists())
+    if (free := shutil.disk_usage(existing).free) < needed:
+        raise ResourceError(
+            f"About {size_text(needed)} is needed for {purpose}, and {existing} has {size_text(free)} free.",
+            "Free some space (`runner gc --max-size 10GB`), or point RUNNER_HOME or --output at a larger disk.",
+        )
