@@ -1,0 +1,130 @@
+"""Which metrics to measure, and what they need."""
+
+import math
+import re
+from copy import copy
+
+from runner.catalog import builtin_catalog, look_up
+from runner.catalog.models import ExtractorEntry, MetricEntry
+from runner.contract.errors import InputError
+from runner.contract.stages import Decoding, Extraction, Measure
+from runner.options import Scoring
+from runner.sets.model import ImageSet, Statistics
+
+MAX_CURVE_POINTS = 100
+STATISTICS_EXTRACTOR = "inception"
+
+
+def parse_metrics(text: str | None, aliases: dict[str, str] | None = None) -> dict[str, str]:
+    """Reported name -> definition. A task's own names come first."""
+    known = {name: name for name in builtin_catalog().metrics} | (aliases or {})
+    names = [name.replace("-", "_") for name in re.split(r"[,\s]+", (text or "").lower()) if name]
+    if text is not None and not names:
+        raise InputError("--metrics is empty.", "Name at least one; `runner metrics` lists them.")
+    return {name: look_up("metric", name, known) for name in names}
+
+
+def default_metrics(
+    ours: ImageSet | Statistics,
+    theirs: ImageSet | Statistics | None,
+    has_prompts: bool,
+    saves_statistics: bool,
+) -> dict[str, str]:
+    names = ["fid"] if theirs or saves_statistics else []
+    if isinstance(theirs, Statistics) and not theirs.has_moments:
+        names = []
+    if theirs and all(isinstance(side, ImageSet) or side.feature_count for side in (ours, theirs)):
+        names.append("kid")
+    if has_prompts:
+        names.append("clip")
+    return {name: name for name in names or ["is"]}
+
+
+class Selection:
+    def __init__(self, definitions: dict[str, str], options: Scoring) -> None:
+        catalog = builtin_catalog()
+        self.definitions, self.options = definitions, options
+        self.metrics: dict[str, MetricEntry] = {name: catalog.metrics[d] for name, d in definitions.items()}
+        self.decoding = _decoding(options)
+        self.curve_at(0)
+        # Set where statistics are to be saved: whether each image's features go into the file.
+        self.saves_features: bool | None = None
+
+    def with_statistics(self) -> "Selection":
+        changed = copy(self)
+        changed.saves_features = any(metric.reference == "features" for metric in self.metrics.values())
+        return changed
+
+    def for_statistics(self) -> "Selection":
+        """Without a reference, the metrics that need one only say what the saved file must serve."""
+        changed = self.with_statistics()
+        changed.metrics = {name: metric for name, metric in self.metrics.items() if not metric.reference}
+        for name in self.metrics.keys() - changed.metrics.keys():
+            if self.metrics[name].extractors != [STATISTICS_EXTRACTOR]:
+                raise InputError(f"Statistics files hold Inception features, which {name} cannot use.", "Leave it out.")
+        return changed
+
+    @property
+    def extractors(self) -> dict[str, ExtractorEntry]:
+        names = [name for metric in self.metrics.values() for name in metric.extractors]
+        names += [] if self.saves_features is None else [STATISTICS_EXTRACTOR]
+        return {name: builtin_catalog().extractors[name] for name in names}
+
+    @property
+    def asset_names(self) -> list[str]:
+        return list(dict.fromkeys(name for entry in self.extractors.values() for name in entry.assets.values()))
+
+    def reading(self, kind: str) -> list[str]:
+        """The metrics with an extractor that reads a `prompt` or a `pair`."""
+        extractors = self.extractors
+        return [n for n, m in self.metrics.items() if any(kind in extractors[e].reads for e in m.extractors)]
+
+    @property
+    def needs_prompts(self) -> list[str]:
+        return self.reading("prompt")
+
+    @property
+    def needs_reference(self) -> list[str]:
+        return [name for name, metric in self.metrics.items() if metric.reference or name in self.reading("pair")]
+
+    def extraction(self, name: str) -> Extraction:
+        entry = self.extractors[name]
+        options = entry.options | ({"fid_protocol": self.options.fid_protocol} if entry.has_fid_protocol else {})
+        return Extraction(entry=entry.entry, reads=entry.reads, assets=entry.assets, options=options)
+
+    def measure(self, name: str) -> Measure:
+        metric = self.metrics[name]
+        shared = metric.model_dump(include={"entry", "extractors", "options", "pooled", "minimum"})
+        return Measure(compares_sets=bool(metric.reference), **shared)
+
+    def curve_at(self, total: int) -> list[int]:
+        text = (self.options.curve_at or "").strip().lower()
+        if text == "auto":
+            return sorted({count for tenth in range(1, 10) if (count := total * tenth // 10) >= 2})
+        try:
+            counts = sorted({int(count) for count in text.split(",") if count.strip()})
+            if len(counts) > MAX_CURVE_POINTS or any(count < 1 for count in counts):
+                raise ValueError
+        except ValueError:
+            raise InputError(
+                f"--curve-at {text[:60]!r} is not understood.",
+                f"Give up to {MAX_CURVE_POINTS} counts, such as 1000,5000, or auto.",
+            ) from None
+        return [count for count in counts if count < total]
+
+
+def _decoding(options: Scoring) -> Decoding:
+    stretch: object = options.stretch
+    try:
+        if options.stretch and options.stretch != "percentile":
+            low, high = stretch = tuple(map(float, options.stretch.split(":")))
+            if not (low < high and math.isfinite(high - low)):
+                raise ValueError
+    except ValueError:
+        raise InputError(f"--stretch {options.stretch!r} is not understood.", "Give percentile, or LOW:HIGH.") from None
+    if options.bands and not re.fullmatch(r"[1-9]\d*((, *[1-9]\d*){2})?", options.bands):
+        raise InputError(f"--bands {options.bands!r} is not understood.", "Give one band or three, such as 3,2,1.")
+    if options.decode == "pillow" and (stretch or options.bands):
+        raise InputError("--decode pillow neither stretches nor picks bands.", "Leave one of the options out.")
+    bands = options.bands.split(",") if options.bands else None
+    return Decoding.model_validate({"rule": options.decode, "stretch": stretch or None, "bands": bands})
