@@ -1,0 +1,50 @@
+"""Turning the option groups of `runner.options` into flags."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import fields
+from typing import Annotated, Any
+
+import typer
+
+from runner.options import flag_name, flag_of
+
+Command = Callable[..., None]
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON, and nothing else.")]
+
+
+def new_app(help: str | None = None) -> typer.Typer:
+    return typer.Typer(
+        help=help,
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+    )
+
+
+def with_flags(*groups: Any) -> Callable[[Command], Command]:
+    """Give a command the groups' flags. They arrive in its `**options`."""
+
+    def extend(command: Command) -> Command:
+        signature = inspect.signature(command)
+        own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
+        added = [_parameter(field.name, field.type, field.default) for group in groups for field in fields(group)]
+        command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+        command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+        return command
+
+    return extend
+
+
+def _parameter(name: str, annotation: Any, default: Any) -> inspect.Parameter:
+    flag, spelling = flag_of(annotation), flag_name(name)
+    option = typer.Option(
+        f"{spelling}/--no-{spelling[2:]}" if default is True else spelling,
+        help=flag.help,
+        metavar=flag.metavar,
+        envvar=flag.variable,
+        show_default=default not in (None, "") and default is not False,
+    )
+    typed = Annotated[annotation.__origin__, option]
+    return inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=typed)

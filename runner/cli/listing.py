@@ -1,0 +1,28 @@
+"""`runner tasks` and `runner metrics`."""
+
+from runner.cli.display import show_json, show_table
+from runner.cli.flags import AsJson
+
+
+def _show(rows: list[dict[str, str]], as_json: bool) -> None:
+    show_json(rows) if as_json else show_table(list(rows[0]), [list(row.values()) for row in rows])
+
+
+def tasks(as_json: AsJson = False) -> None:
+    """List the built-in tasks."""
+    from runner.catalog import load_task, task_names
+
+    found = map(load_task, task_names())
+    _show([{"task": t.name, "summary": t.summary, "metrics": ",".join(t.metrics)} for t in found], as_json)
+
+
+def metrics(as_json: AsJson = False) -> None:
+    """List the metrics, and what each needs."""
+    from runner.catalog import builtin_catalog
+
+    catalog, rows = builtin_catalog(), []
+    for name, metric in catalog.metrics.items():
+        reads = " ".join(catalog.extractors[extractor].reads for extractor in metric.extractors)
+        needs = "reference" if metric.reference else "pairs" if "pair" in reads else "prompts" * ("prompt" in reads)
+        rows.append({"metric": name, "better": metric.direction, "needs": needs, "definition": metric.summary})
+    _show(rows, as_json)

@@ -1,0 +1,64 @@
+"""`runner run`. The flags depend on the task, so the task is read first and the command built for it."""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from runner.cli.display import show_evaluation, show_json, show_table
+from runner.cli.flags import AsJson, new_app, with_flags
+from runner.options import Generating, Scoring, Setup
+
+PASS_ARGUMENTS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+TaskName = Annotated[str, typer.Option("--task", metavar="NAME", help="One of `runner tasks`, or a manifest's path.")]
+
+
+def choose_task(context: typer.Context, task: TaskName = "") -> None:
+    """Generate a task's samples and score them."""
+    from runner.catalog import load_task
+    from runner.running.task_options import option_group
+
+    manifest = load_task(task) if task else None
+    groups = [option_group(manifest)] if manifest else []
+    summary = (
+        f"{manifest.summary}." if manifest else "Generate and score. With --task, --help shows that task's options."
+    )
+    app = new_app()
+    app.command(help=summary)(with_flags(*groups, Generating, Scoring, Setup)(run))
+    app(["--task", task, *context.args] if task else context.args, prog_name="runner run")
+
+
+def run(
+    task: TaskName,
+    output: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Default: runs/TASK-DIGEST.")] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show downloads and GPU memory; run nothing.")] = False,
+    export_samples: Annotated[Path | None, typer.Option(metavar="FILE", help="Only write the sample list.")] = None,
+    as_json: AsJson = False,
+    **options: Any,
+) -> None:
+    from runner import running
+    from runner.running import preview
+
+    if export_samples:
+        count = preview.export_samples(task, export_samples, **options)
+        show_json({"samples": count}) if as_json else print(f"Wrote {count:,} samples to {export_samples}")
+    elif dry_run:
+        (show_json if as_json else _show_preview)(preview.dry_run(task, **options))
+    else:
+        show_evaluation(running.run(task, output=output, **options), as_json=as_json)
+
+
+def _show_preview(preview: dict[str, Any]) -> None:
+    from runner.progress import size_text
+
+    print(f"{preview['task']}: {preview['images']:,} images, scored by {', '.join(preview['metrics'])}.")
+    print(f"Runs on {preview['device']} ({preview['backend']}). To build: {', '.join(preview['builds']) or 'nothing'}.")
+    print(
+        "GPU memory needed: "
+        + ", ".join(f"{size_text(size)} to {stage}" for stage, size in preview["gpu_bytes"].items())
+    )
+    rows = [
+        (d["name"], size_text(d["bytes"]) if d["bytes"] else "unknown", d["source"], d["licence"])
+        for d in preview["downloads"]
+    ]
+    show_table(["download", "size", "source", "licence"], rows) if rows else print("Nothing to download.")

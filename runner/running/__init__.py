@@ -1,0 +1,105 @@
+"""`runner.run`: from a task and a model to a run folder."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from runner.contract.stages import IMAGES_NAME
+from runner.digests import digest_json
+from runner.progress import say
+from runner.results import DroppedSample, Evaluation
+from runner.results.folder import Plan, RunFolder
+from runner.running.generation import Generated, Generation
+from runner.running.job import Job
+from runner.running.published import published_rows
+from runner.sets.runs import REFERENCE_NAME
+from runner.store import Store, require_space
+
+
+def run(task: str | Path, *, output: str | Path | None = None, **options: Any) -> Evaluation:
+    """Generate a task's samples and score them.
+
+    Every option of `runner run` is a keyword, with `_` for `-`. Failures raise `runner.RunnerError`.
+    """
+    with closing(Store()) as store:
+        job = Job(store, str(task), options)
+        if output:
+            RunFolder(Path(output)).check({"settings": job.settings})
+        job.check_gpu_memory()
+        job.provide()
+        generation = Generation(job)
+        plan = {"settings": job.settings, "generation": generation.plan(), "scoring": job.scoring_plan()}
+        folder = RunFolder(Path(output)) if output else _default_folder(job, plan)
+        with folder.claim(plan):
+            if folder.is_finished:
+                say(f"{folder.path} holds this run already; this is its result.")
+            else:
+                _evaluate(job, generation, folder)
+        return folder.result()
+
+
+def _default_folder(job: Job, plan: Plan) -> RunFolder:
+    """Named by the plan, so that the same command resumes. With --no-cache, always a new one."""
+    name = f"{job.task.name}-{digest_json(plan)[:8]}"
+    folder, number = RunFolder(Path("runs", name)), 1
+    while job.session.setup.no_cache and folder.is_finished:
+        number += 1
+        folder = RunFolder(Path("runs", f"{name}-{number}"))
+    return folder
+
+
+def _evaluate(job: Job, generation: Generation, folder: RunFolder) -> None:
+    from runner.scoring.summary import summarise
+
+    if job.finished_images is None:
+        require_space(folder.path, generation.bytes_to_write(folder), "the images")
+        job.scorer.rehearse(job.reference, folder.stage("rehearse"), job.options.get("size"))
+    generated = generation.run(folder)
+    reference = generated.reference or job.reference
+    # Blank images were counted while generating, where a safety checker's can be told apart.
+    guards = {} if job.finished_images else {"max_blank": 1}
+    scored = job.scorer.measure(generated.images, reference, folder.stage("score"), **guards)
+    evaluation, rows = summarise(job.scorer, scored, generated.images, reference)
+    _add_generation(evaluation, job, generated)
+    files = [] if job.finished_images else [str(sample.image) for sample in generated.images.samples]
+    kept = files[: job.generating.keep_images]
+    folder.finish(evaluation, _with_images(rows, kept))
+    for name in files[len(kept) :]:
+        for images in (IMAGES_NAME, REFERENCE_NAME):
+            (folder.path / images / name).unlink(missing_ok=True)
+    for batches in folder.path.glob("stages/generate/**/batches"):
+        shutil.rmtree(batches)
+
+
+def _with_images(rows: Iterator[dict[str, Any]], files: list[str]) -> Iterator[dict[str, Any]]:
+    for index, row in enumerate(rows):
+        yield row | {"image": f"{IMAGES_NAME}/{files[index]}" if index < len(files) else None}
+
+
+def _add_generation(evaluation: Evaluation, job: Job, generated: Generated) -> None:
+    outputs, counts = generated.outputs, evaluation.counts
+    evaluation.task = job.task.name
+    evaluation.protocol["samples"] = job.describe_samples()
+    counts.requested = len(job.samples)
+    if generated.provenance:
+        evaluation.protocol["sampler"] = outputs.resolved | {"image_format": job.image_format}
+        evaluation.subject = {role: asset.describe() for role, asset in job.model.assets(job.session).items()}
+        evaluation.provenance["stages"] = {"generate": generated.provenance} | evaluation.provenance["stages"]
+        evaluation.subject["images"] = {"digest": generated.images.digest}
+    if generated.reference and evaluation.protocol["reference"]:
+        # It is the subject's own output, so its settings say what it is on any device.
+        evaluation.protocol["reference"] = {"generated_with": job.reference_options}
+    evaluation.protocol_hash = digest_json(evaluation.protocol)
+    counts.dropped += [DroppedSample(id=drop.id, reason=drop.reason) for drop in outputs.dropped]
+    counts.flagged = outputs.marks.get("flagged")
+    if "truncated" in outputs.marks:
+        counts.truncated_prompts["generator"] = len(outputs.marks["truncated"])
+    remarks = {
+        "{} samples were left out because the model gave NaN or infinity.": outputs.dropped,
+        "The safety checker replaced {} images with black frames, which were scored.": counts.flagged,
+        "The generator read only the start of {} long prompts.": outputs.marks.get("truncated"),
+    }
+    evaluation.warnings += [text.format(len(found)) for text, found in remarks.items() if found]
+    evaluation.published = published_rows(job, outputs.resolved, evaluation)

@@ -1,0 +1,203 @@
+"""One `run` command, checked: its task, options, model, samples, reference and scorer.
+
+Making a job downloads nothing, so that a wrong option or path costs nothing.
+"""
+
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from runner.catalog import load_task
+from runner.contract.errors import InputError, ResourceError
+from runner.contract.samples import Sample
+from runner.digests import digest_json
+from runner.options import Generating, Scoring, Setup, refuse_unknown, take
+from runner.running.model import choose_model
+from runner.running.samples import Chosen, choose_prompts, find_source, matching_images, with_seeds
+from runner.running.task_options import take_task_options
+from runner.scoring.scorer import AnySet, Scorer
+from runner.scoring.selection import Selection, parse_metrics
+from runner.session import Session
+from runner.sets import open_set
+from runner.sets.containers import list_containers
+from runner.sets.model import ImageSet
+from runner.store import Store
+
+DEFAULT_SIZE = 512
+
+
+class Job:
+    def __init__(self, store: Store, task: str, given: dict[str, Any], *, needs_model: bool = True) -> None:
+        given = dict(given)
+        self.task = load_task(task)
+        setup, self.scoring, self.generating = (
+            take(Setup, given),
+            take(Scoring, given),
+            take(Generating, given),
+        )
+        self.options = take_task_options(self.task, given)
+        refuse_unknown(given)
+        self.count = self.generating.samples or self.task.samples
+        self.source = find_source(self.task, self.generating.prompts)
+        self.model = choose_model(self.task, self.generating.model, self.options)
+        if self.generating.images and self.generating.model:
+            raise InputError("--images takes the place of a model.", "Leave out --model or --images.")
+        if needs_model and not (self.generating.images or "model" in self.model.roles or self.task.generate.command):
+            raise InputError(f"The task {self.task.name} has no default model.", "Pass --model, or --images.")
+        self.session = Session(store, setup, self.model.sources)
+        self.image_format = self.source.named.image_format if self.source.named else "png"
+        self._given_reference = open_set(store, self.generating.reference) if self.generating.reference else None
+        self._given_images = open_set(store, self.generating.images) if self.generating.images else None
+        self.scorer = Scorer(self.session, self._select_metrics(), **self._reference_decoding())
+        if needs_model and not self.source.needs_download:
+            self._check_sets()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What was asked for, as far as it is known without the assets."""
+        named = ("seed", "seeds_per_prompt")
+        asked = {name: getattr(self.generating, name) for name in named} | {"samples": self.count}
+        return {"task": self.task.name, **asked, **self.options}
+
+    @property
+    def reference_options(self) -> dict[str, Any] | None:
+        """The options that change for a reference from the model itself."""
+        changes = self.task.generate.reference_from
+        if not changes or self._given_reference or self._given_images:
+            return None
+        return {name: self.options[source] for name, source in changes.items()}
+
+    def _select_metrics(self) -> Selection:
+        if named := parse_metrics(self.scoring.metrics, self.task.metrics):
+            return Selection(named, self.scoring)
+        offered = Selection(self.task.metrics, self.scoring)
+        unusable = [] if self._will_have_reference else offered.needs_reference
+        if self._given_reference and not isinstance(self._given_reference, ImageSet):
+            serves = {"moments", "features" if self._given_reference.feature_count else None}
+            unusable = [name for name in offered.needs_reference if offered.metrics[name].reference not in serves]
+        # A task with nothing else to report asks for the reference.
+        usable = {name: d for name, d in self.task.metrics.items() if name not in unusable}
+        return Selection(usable if usable and not self.task.match_reference else self.task.metrics, self.scoring)
+
+    @property
+    def _will_have_reference(self) -> bool:
+        in_same_file = self.source.file is not None and self.source.file.suffix.lower() == ".parquet"
+        return bool(self._given_reference or self.reference_options or self.source.brings_reference or in_same_file)
+
+    def _reference_decoding(self) -> dict[str, int | None]:
+        named = self.source.named
+        return {
+            "jpeg_quality": self.task.reference_jpeg_quality or (named.reference_jpeg_quality if named else None),
+            "fit": self.options.get("size") or DEFAULT_SIZE if named and named.fit_reference else None,
+        }
+
+    @cached_property
+    def _chosen(self) -> Chosen:
+        return choose_prompts(self.session, self.source, self.count)
+
+    @cached_property
+    def samples(self) -> list[Sample]:
+        seed, repeats = self.generating.seed, self.generating.seeds_per_prompt
+        return with_seeds(self._chosen.prompts, seed, repeats, self.image_format)
+
+    @cached_property
+    def finished_images(self) -> ImageSet | None:
+        if self._given_images is None:
+            return None
+        if not isinstance(self._given_images, ImageSet):
+            raise InputError("--images names a statistics file.", "Use `runner score` for those.")
+        return matching_images(self._given_images, self.samples, "generated")
+
+    @cached_property
+    def reference(self) -> AnySet | None:
+        if not self.scorer.selection.needs_reference:
+            return None
+        found, named = self._given_reference or self._chosen.images, self.source.named
+        if found is None and named and named.reference:
+            found = self._open_asset(named.reference)
+        is_matched = self.task.match_reference or self.source.brings_reference and not self._given_reference  # noqa: RUF021
+        if isinstance(found, ImageSet) and is_matched and self._chosen.has_ids:
+            return matching_images(found, self._chosen.prompts, "reference")
+        return found
+
+    def _open_asset(self, name: str) -> AnySet:
+        if path := self.session.assets.local_path(name):
+            return open_set(self.session.store, path)
+        asset = self.session.assets.require([name])[name]
+        return list_containers(self.session.store, Path(next(iter(asset.files))), [asset.file], as_named=True)
+
+    def _check_sets(self) -> None:
+        planned = ImageSet(Path("this run"), self.samples)
+        own = replace(planned, samples=self._chosen.prompts) if self.reference_options else None
+        self.scorer.check(self.finished_images or planned, self.reference or own, both_ways=False)
+
+    def check_gpu_memory(self) -> None:
+        self.scorer.check_gpu_memory()
+        have = self.session.hardware.memory
+        if have and not self._given_images and (need := self.model_gpu_bytes()) > have:
+            raise ResourceError(
+                f"The model needs about {need / 1e9:.0f} GB of GPU memory, and {self.session.hardware.name} has "
+                f"{have / 1e9:.0f} GB.",
+                "Choose a smaller --model (the default of --task sd15 needs the least), a half-precision --dtype, "
+                "or --device cpu.",
+            )
+
+    def model_gpu_bytes(self) -> float:
+        """The weights, and one image's working memory. For other models than the task's, by their files."""
+        stage, is_full = self.task.generate, self.options.get("dtype") == "fp32"
+        weights = 1e9 * stage.gpu_gigabytes * (2 if is_full else 1)
+        if self.generating.model and "base" not in self.model.roles:
+            sizes = {} if self.model.adapter else self.session.assets.sizes("model") or {}
+            # Files that do not say otherwise are taken to hold float32, so this errs low.
+            is_half = {name: ".fp16" in name or ".bf16" in name for name in sizes}
+            weights = sum(size * (2 if is_half[name] else 1) for name, size in sizes.items()) / (1 if is_full else 2)
+        return weights + self.gpu_bytes_per_image
+
+    @property
+    def relative_area(self) -> float:
+        return float((self.options.get("size") or DEFAULT_SIZE) / DEFAULT_SIZE) ** 2
+
+    @property
+    def gpu_bytes_per_image(self) -> float:
+        doubling = 2 if self.options.get("dtype") == "fp32" else 1
+        return 1e9 * self.task.generate.gpu_gigabytes_per_image * self.relative_area * doubling
+
+    @property
+    def asset_names(self) -> list[str]:
+        return [
+            *([] if self._given_images else self.model.roles.values()),
+            *self.scorer.selection.asset_names,
+        ]
+
+    @property
+    def set_asset_names(self) -> list[str]:
+        """The prompt set's downloads, as far as they can be told beforehand."""
+        if not (named := self.source.named):
+            return []
+        per_shard = (named.count or 1) // max(len(named.shards), 1)
+        shards = named.shards[: -(-self.count // per_shard)] if self.count else named.shards
+        wants_images = self.scorer.selection.needs_reference and not self._given_reference
+        return [name for name in (named.asset, named.reference if wants_images else None, *shards) if name]
+
+    def provide(self) -> None:
+        environments = [self.scorer.environment]
+        if not self._given_images:
+            environments.insert(0, self.model.environment(self.session))
+        if self.source.needs_download and not self.session.setup.offline:
+            self._check_sets()  # Before the models: the set may turn out too small.
+        sets = [name for name in self.set_asset_names if not self.session.assets.local_path(name)]
+        self.session.provide([*sets, *self.asset_names], environments)
+        self._check_sets()
+
+    def describe_samples(self) -> dict[str, Any]:
+        prompts = self._chosen.prompts
+        return {
+            "count": len(prompts),
+            "prompts": digest_json([(sample.id, sample.prompt, sample.metadata) for sample in prompts]),
+            "seed": self.generating.seed,
+            "seeds_per_prompt": self.generating.seeds_per_prompt,
+        }
+
+    def scoring_plan(self) -> dict[str, Any]:
+        return self.scorer.plan() | {"reference": self.reference and self.reference.identity}

@@ -1,0 +1,121 @@
+"""What is being evaluated: the model's assets, the generator that runs it, and its environment."""
+
+import glob
+import re
+from dataclasses import dataclass, field
+from modulefinder import ModuleFinder
+from pathlib import Path
+from typing import Any
+
+from runner.assets import Asset
+from runner.assets.selection import PIXELMODEL
+from runner.assets.sources import WEIGHT_SUFFIXES, source_from_text
+from runner.backends.environments import Environment, with_requirements
+from runner.catalog import anchored, builtin_catalog, parse_toml, validated
+from runner.catalog.models import AssetSource, Entry, FileName, Name, Task
+from runner.contract.errors import InputError
+from runner.options import flag_name
+from runner.session import Session
+from runner.sets.text import read_text
+
+# Python's inline script metadata (PEP 723).
+SCRIPT_BLOCK = re.compile(r"^# /// script *\n((?:#.*\n)*?)# /// *$", re.MULTILINE)
+
+
+class Declaration(Entry):
+    """What a user's file says of itself: `dependencies`, and the table `[tool.runner]`."""
+
+    dependencies: list[str] = []
+    image: str | None = None
+    include: list[FileName] = []
+    assets: dict[Name, AssetSource] = {}
+
+
+@dataclass
+class Model:
+    task: Task
+    generator: str
+    # Role in the stage -> asset name, and the sources of the names that the catalog lacks.
+    roles: dict[str, str]
+    sources: dict[str, AssetSource]
+    declaration: Declaration = field(default_factory=Declaration)
+    adapter: str | None = None
+
+    def assets(self, session: Session) -> dict[str, Asset]:
+        ready = session.assets.require(self.roles.values())
+        for name, asset in ready.items():
+            is_remote = session.assets.known[name].hub and not session.assets.local_path(name)
+            if name == self.roles.get("model") and is_remote and any(f.endswith(".py") for f in asset.files):
+                raise InputError(
+                    f"{asset.source} is code, which is never run straight from the Hub.",
+                    "Download and read it, then pass its folder or file to --model.",
+                )
+        return {role: ready[name] for role, name in self.roles.items()}
+
+    def environment(self, session: Session) -> Environment:
+        stage = self.task.generate
+        if image := self.declaration.image or stage.image:
+            command = tuple(stage.command) if stage.command and not self.adapter else None
+            return Environment(stage.environment, image=image, command=command)
+        base = session.environment(stage.environment)
+        if self.declaration.dependencies and session.backend.uses_locked_torch(base):
+            return with_requirements(session.store, base, self.declaration.dependencies, offline=session.setup.offline)
+        return base
+
+
+def choose_model(task: Task, given: str | None, options: dict[str, Any]) -> Model:
+    """Removes the options that name assets from `options`."""
+    model = Model(task, task.generate.generator, dict(task.generate.assets), anchored(task.assets, task.folder))
+    named = {name: options.pop(name) for name, option in task.options.items() if option.type == "asset"}
+    for role, text in (named | {"model": given}).items():
+        if text:
+            model.roles[role], model.sources[role] = role, source_from_text(text, flag_name(role))
+    if "model" not in model.roles:
+        return model
+    source = (builtin_catalog().assets | model.sources)[model.roles["model"]]
+    if source.path and source.path.suffix == ".py":
+        _use_python_file(model, source.path)
+    elif task.generate.checkpoint_base and _is_checkpoint(source):
+        model.roles["base"] = task.generate.checkpoint_base
+    return model
+
+
+def _is_checkpoint(source: AssetSource) -> bool:
+    return source.path.is_file() if source.path else any(name.endswith(WEIGHT_SUFFIXES) for name in source.include)
+
+
+def _use_python_file(model: Model, path: Path) -> None:
+    name, folder = model.roles["model"], path.parent
+    if path.name == PIXELMODEL[0] and (folder / PIXELMODEL[1]).is_file():
+        model.sources[name] = AssetSource(path=folder, include=list(PIXELMODEL))
+        return
+    model.generator, model.adapter, model.declaration = (
+        "tasks.generators.adapter",
+        path.name,
+        _declaration(path),
+    )
+    if clashes := model.declaration.assets.keys() & {*model.roles, *model.sources, *builtin_catalog().assets}:
+        raise InputError(f"{path} declares the asset {min(clashes)}, and that name is taken.", "Rename it.")
+    files = [glob.escape(file) for file in _imported_files(path)]
+    model.sources[name] = AssetSource(path=folder, include=files + model.declaration.include)
+    model.sources |= anchored(model.declaration.assets, folder)
+    model.roles |= {asset: asset for asset in model.declaration.assets}
+
+
+def _declaration(path: Path) -> Declaration:
+    if not (block := SCRIPT_BLOCK.search(read_text(path))):
+        return Declaration()
+    table = parse_toml(re.sub(r"(?m)^# ?", "", block[1]), path)
+    ours = table.get("tool", {}).get("runner", {}) | {"dependencies": table.get("dependencies", [])}
+    return validated(Declaration, ours, f"The script block of {path}")
+
+
+def _imported_files(path: Path) -> list[str]:
+    """The file, and the modules beside it that it imports. None of them is run."""
+    finder = ModuleFinder([str(path.parent.absolute())])
+    try:
+        finder.run_script(str(path.absolute()))
+    except SyntaxError as error:
+        raise InputError(f"{error.filename}, line {error.lineno}: {error.msg}.", "Correct it.") from None
+    found = (getattr(module, "__file__", None) for module in finder.modules.values())
+    return sorted(Path(file).relative_to(path.parent.absolute()).as_posix() for file in found if file)

@@ -1,0 +1,47 @@
+"""What a run would do, without doing it: --dry-run and --export-samples."""
+
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from runner.contract.errors import InputError
+from runner.contract.samples import write_samples
+from runner.running.job import Job
+from runner.store import Store
+
+
+def dry_run(task: str, **options: Any) -> dict[str, Any]:
+    """Checks the command, and says what it would download, build and need. It asks the Hub only for sizes."""
+    with closing(Store()) as store:
+        job = Job(store, task, options)
+        session, named = job.session, job.source.named
+        job.check_gpu_memory()
+        downloads = []
+        for name in dict.fromkeys([*job.set_asset_names, *job.asset_names]):
+            if not session.assets.is_present(name):
+                source = session.assets.known[name]
+                size = sum((session.assets.sizes(name) or {}).values()) or None
+                downloads.append({"name": name, "source": source.origin, "licence": source.licence, "bytes": size})
+        environments = [job.scorer.environment] + [job.model.environment(session)] * (not job.generating.images)
+        prompts = (job.count or named.count) if named and job.source.needs_download else None
+        return {
+            "task": job.task.name,
+            "settings": job.settings,
+            "images": prompts * job.generating.seeds_per_prompt if prompts else len(job.samples),
+            "metrics": job.scorer.selection.definitions,
+            "backend": session.backend.name,
+            "device": session.hardware.name,
+            "downloads": downloads,
+            "builds": [e.image or e.name for e in environments if not session.backend.is_built(e)],
+            "gpu_bytes": {"generate": int(job.model_gpu_bytes()), "score": int(job.scorer.gpu_bytes)},
+        }
+
+
+def export_samples(task: str, path: Path, **options: Any) -> int:
+    """Write the sample list as JSON Lines, for generating elsewhere. Returns its length."""
+    if path.exists():
+        raise InputError(f"{path} exists.", "Give --export-samples a new name.")
+    with closing(Store()) as store:
+        samples = Job(store, task, options, needs_model=False).samples
+    write_samples(path, samples)
+    return len(samples)

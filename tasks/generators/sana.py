@@ -1,0 +1,84 @@
+"""SANA: diffusers' own loop, and a faster one over the same modules."""
+
+import inspect
+from typing import Any
+
+import torch
+
+from runner.contract.samples import Sample
+from runner.digests import digest_json
+from tasks.generators import Batch
+from tasks.generators.diffusion import StockPipeline
+from tasks.generators.sana_network import Conditioning, SanaNetwork
+from tasks.sampling.tensors import draw_noise, finite_rows, noise_sources, signed_to_batch
+
+TEXT_POSITIONS = 300
+
+
+class StockSana(StockPipeline):
+    def __init__(self, pipeline: Any, options: dict[str, Any], device: torch.device) -> None:
+        super().__init__(pipeline, options, device)
+        lines = inspect.signature(pipeline.__call__).parameters["complex_human_instruction"].default
+        lines = lines if options.get("instruction", True) else None
+        # With binning, the model would sample at its own size and resize the result in silence.
+        self.arguments |= {"use_resolution_binning": False, "complex_human_instruction": lines}
+        self.instruction = "\n".join(lines or [])
+        self.resolved["instruction"] = digest_json(lines)[:16] if lines else None
+        self.token_limit = TEXT_POSITIONS + (len(pipeline.tokenizer.encode(self.instruction)) - 2 if lines else 0)
+
+    def tokens(self, prompts: list[str], instruction: str, **options: Any) -> list[list[int]]:
+        texts = [instruction + prompt.lower().strip() for prompt in prompts]
+        return list(self.pipeline.tokenizer(texts, verbose=False, **options).input_ids)
+
+    def truncated(self, prompts: list[str]) -> list[bool]:
+        return [len(ids) > self.token_limit for ids in self.tokens(prompts, self.instruction)]
+
+
+class FastSana(StockSana):
+    """Encodes only real tokens, the negative prompt once, and each prompt's keys and values once."""
+
+    def __init__(self, pipeline: Any, options: dict[str, Any], device: torch.device) -> None:
+        super().__init__(pipeline, options, device)
+        self._network = SanaNetwork(pipeline.transformer)
+        self._guidance = self.resolved["guidance"]
+        self._negative: Conditioning | None = None
+        if self._guidance > 1:
+            negative = [self.resolved["negative_prompt"]]
+            self._negative = self._network.condition(*self._encode(negative, "", TEXT_POSITIONS))
+
+    def compile(self) -> None:
+        self._network.compile()
+        self._compile_decoder()
+
+    def _encode(self, prompts: list[str], instruction: str, limit: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """The states that diffusers keeps (the first position and the last 299), less the padding."""
+        rows = [torch.tensor(ids) for ids in self.tokens(prompts, instruction, truncation=True, max_length=limit)]
+        padding = self.pipeline.tokenizer.pad_token_id
+        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=padding).to(self.device)
+        lengths = torch.tensor([len(row) for row in rows], device=self.device)
+        mask = torch.arange(ids.shape[1], device=self.device) < lengths[:, None]
+        states = self.pipeline.text_encoder(ids, attention_mask=mask.long(), use_cache=False)[0]
+        kept = [0, *range(limit - TEXT_POSITIONS + 1, ids.shape[1])]
+        return states[:, kept], mask[:, kept]
+
+    def __call__(self, samples: list[Sample]) -> Batch:
+        prompts, sources = [sample.prompt or "" for sample in samples], noise_sources(samples)
+        text = self._network.condition(*self._encode(prompts, self.instruction, self.token_limit))
+        side = self.size // self.pipeline.vae_scale_factor
+        latents = draw_noise(sources, (self.denoiser.config.in_channels, side, side), self.device)
+        scheduler, vae = self.pipeline.scheduler, self.pipeline.vae
+        scheduler.set_timesteps(self.resolved["steps"], device=self.device)
+        step_options = self.pipeline.prepare_extra_step_kwargs(sources, 0.0)
+        for timestep in scheduler.timesteps:
+            time = (timestep * self.denoiser.config.timestep_scale).reshape(1)
+            velocity = self._network(latents, time, text, self._negative).float()
+            if self._negative:
+                unguided, guided = velocity.chunk(2)
+                velocity = unguided + self._guidance * (guided - unguided)
+            velocity = velocity[:, : latents.shape[1]]  # Some checkpoints also predict a variance.
+            latents = scheduler.step(velocity, timestep, latents, **step_options, return_dict=False)[0]
+        images = vae.decode(latents.to(vae.dtype) / vae.config.scaling_factor, return_dict=False)[0]
+        finite_text = text.finite & self._negative.finite if self._negative else text.finite
+        batch = signed_to_batch(images, conditioning=finite_text, latents=finite_rows(latents))
+        batch.marks["truncated"] = self.truncated(prompts)
+        return batch

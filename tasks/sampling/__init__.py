@@ -1,0 +1,1 @@
+"""What samplers share: noise, schedulers and compilation."""
