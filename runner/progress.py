@@ -30,7 +30,7 @@ class Meter:
 
     def show(self, label: str, done: int, total: int) -> None:
         now = time.monotonic()
-        style: dict[str, Any] = {"unit": self._unit, "unit_scale": self._unit == "B"}
+        style: dict[str, Any] = {"unit": self._unit or "it", "unit_scale": self._unit == "B"}
         if label != self._label:
             self.close()
             self._label, self._started, self._printed, self._first = label, now, now, done

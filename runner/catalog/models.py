@@ -110,7 +110,8 @@ class Catalog(Entry):
 class Option(Entry):
     help: str
     # An `asset` is a Hub id or a path, which reaches the stage as the asset of that name.
-    type: Literal["int", "float", "str", "bool", "asset"] = "str"
+    # A `clock` is a name or a file, which reaches it as `time_grid`.
+    type: Literal["int", "float", "str", "bool", "path", "asset", "clock"] = "str"
     default: Scalar | None = None
     least: float | None = None
     most: float | None = None
@@ -144,6 +145,11 @@ class GenerateStage(Entry):
         return self
 
 
+class OwnMetric(Entry):
+    summary: str
+    direction: Literal["lower", "higher"]
+
+
 class Task(Entry):
     name: str
     folder: Path
@@ -154,8 +160,16 @@ class Task(Entry):
     assets: dict[Name, AssetSource] = {}
     generate: GenerateStage
     # Reported name -> definition. By default, those that need a reference run only where there is one.
-    metrics: dict[Name, str] = Field(min_length=1)
+    metrics: dict[Name, str] = {}
+    # In place of `metrics`: what the one stage of a task without images measures itself.
+    measures: dict[Name, OwnMetric] = {}
     # Keep only the reference images that belong to the prompts taken.
     match_reference: bool = False
     reference_jpeg_quality: int | None = None
     published: list[Published] = []
+
+    @model_validator(mode="after")
+    def _reports_something(self) -> Self:
+        if bool(self.metrics) == bool(self.measures):
+            raise ValueError("needs either `metrics` or `measures`")
+        return self

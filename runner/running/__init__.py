@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from runner.catalog import load_task
 from runner.contract.stages import IMAGES_NAME
 from runner.digests import digest_json
 from runner.progress import say
@@ -23,6 +24,10 @@ def run(task: str | Path, *, output: str | Path | None = None, **options: Any) -
 
     Every option of `runner run` is a keyword, with `_` for `-`. Failures raise `runner.RunnerError`.
     """
+    if load_task(str(task)).measures:
+        from runner.running import self_measured
+
+        return self_measured.run(str(task), output, options)
     with closing(Store()) as store:
         job = Job(store, str(task), options)
         if output:

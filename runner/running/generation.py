@@ -116,7 +116,8 @@ class Generation:
 
     def _settings(self, changes: dict[str, Any]) -> GenerateSettings:
         job = self._job
-        unused = job.task.generate.reference_from.values()
+        # A reference from the model itself is sampled on the model's own schedule.
+        unused = [*job.task.generate.reference_from.values(), *["time_grid"] * bool(changes)]
         options = {name: value for name, value in job.options.items() if name not in unused} | changes
         return GenerateSettings(
             generator=job.model.generator,

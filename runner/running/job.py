@@ -38,6 +38,12 @@ class Job:
         )
         self.options = take_task_options(self.task, given)
         refuse_unknown(given)
+        if clock := self.options.pop("clock", None):
+            from runner.clocks import time_grid
+
+            if not self.options.get("steps"):
+                raise InputError("--clock needs a number of steps.", "Pass --steps.")
+            self.options["time_grid"] = time_grid(clock, self.options["steps"])
         self.count = self.generating.samples or self.task.samples
         self.source = find_source(self.task, self.generating.prompts)
         self.model = choose_model(self.task, self.generating.model, self.options)

@@ -4,6 +4,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from runner.catalog import load_task
 from runner.contract.errors import InputError
 from runner.contract.samples import write_samples
 from runner.running.job import Job
@@ -12,6 +13,10 @@ from runner.store import Store
 
 def dry_run(task: str, **options: Any) -> dict[str, Any]:
     """Checks the command, and says what it would download, build and need. It asks the Hub only for sizes."""
+    if load_task(task).measures:
+        from runner.running import self_measured
+
+        return self_measured.dry_run(task, options)
     with closing(Store()) as store:
         job = Job(store, task, options)
         session, named = job.session, job.source.named

@@ -1,0 +1,58 @@
+import os
+from contextlib import closing
+
+import docker
+import pytest
+
+from runner.store import Store
+from tests import inside
+from tests.fixtures import cli, shared_files  # noqa: F401
+
+
+@pytest.fixture(scope="session")
+def engine():
+    try:
+        return docker.from_env()
+    except docker.errors.DockerException:
+        if os.environ.get("CI"):
+            raise
+        pytest.skip("no container engine answers")
+
+
+@pytest.fixture(params=["local", "docker"])
+def backend(request):
+    if request.param == "docker":
+        request.getfixturevalue("engine")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def python_of():
+    return inside.python_of
+
+
+@pytest.fixture
+def home(tmp_path, monkeypatch):
+    """An empty store, an empty Hub cache, and a working folder of its own."""
+    monkeypatch.setenv("RUNNER_HOME", str(tmp_path / "home"))
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "hub-cache"))
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "home"
+
+
+@pytest.fixture
+def store(home):
+    with closing(Store()) as opened:
+        yield opened
+
+
+@pytest.fixture(scope="session")
+def tiny_generators():
+    return inside.stand_ins("generator")
+
+
+@pytest.fixture(scope="session")
+def scorer_assets():
+    """Options that replace every scorer's weights which cannot be counted on by a stand-in."""
+    folder = inside.stand_ins("scorer")
+    return [f"--asset={path.stem}={path}" for path in sorted((folder / "assets").iterdir())]

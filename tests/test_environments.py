@@ -1,0 +1,12 @@
+import pytest
+
+from tests.inside import pytest_inside
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.mark.parametrize("name", ["generator", "scorer"])
+def test_the_suite_inside_the_environment_passes(name, capsys):
+    with capsys.disabled():
+        print(f"\nInside the {name} environment:")
+        assert pytest_inside(name, "-q").returncode == 0
