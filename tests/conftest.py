@@ -7,6 +7,7 @@ import pytest
 from runner.store import Store
 from tests import inside
 from tests.fixtures import cli, shared_files  # noqa: F401
+from tests.hub import serving
 
 
 @pytest.fixture(scope="session")
@@ -56,3 +57,10 @@ def scorer_assets():
     """Options that replace every scorer's weights which cannot be counted on by a stand-in."""
     folder = inside.stand_ins("scorer")
     return [f"--asset={path.stem}={path}" for path in sorted((folder / "assets").iterdir())]
+
+
+@pytest.fixture
+def hub(cli):
+    with serving() as served:
+        cli.variables["HF_ENDPOINT"] = served.url
+        yield served

@@ -35,7 +35,8 @@ def ids_of(names: Sequence[str]) -> list[str]:
     if len(set(stems)) == len(stems):
         return stems
     counts = Counter(stems)
-    return [stem if counts[stem] == 1 else printable(name) for name, stem in zip(names, stems, strict=True)]
+    ids = [stem if counts[stem] == 1 else printable(name) for name, stem in zip(names, stems, strict=True)]
+    return ids if len(set(ids)) == len(ids) else list(map(printable, names))
 
 
 def natural_order(name: str) -> list[str | int]:

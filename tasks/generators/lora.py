@@ -26,6 +26,7 @@ def merge_lora(pipeline: Any, path: Path, scale: float) -> None:
         for key, parameter in part.named_parameters()
         if "lora_" in key and parameter.ndim >= 2
     }
+    check_keys("lora", missing=(key for key, parameter in loaded.items() if parameter.is_meta))
     # diffusers renames keys in many ways and drops those it cannot place, so tensors are matched by value.
     dtypes = {parameter.dtype for parameter in loaded.values()}
     unmatched = Counter(map(_fingerprint, loaded.values()))
@@ -38,8 +39,7 @@ def merge_lora(pipeline: Any, path: Path, scale: float) -> None:
             unapplied.append(key)
     # Some converters rescale or split tensors; then it is enough that no value went astray.
     if sum(t.numel() for t in matrices.values()) != sum(p.numel() for p in loaded.values()):
-        missing = (key for key, parameter in loaded.items() if unmatched[_fingerprint(parameter)] > 0)
-        check_keys("lora", unapplied=unapplied, missing=missing)
+        check_keys("lora", unapplied=unapplied)
     pipeline.fuse_lora(lora_scale=scale, safe_fusing=True)
     pipeline.unload_lora_weights()
 

@@ -37,7 +37,7 @@ def distance(first: Features, second: Features) -> float:
     terms = (first.mean - second.mean).square().sum() + first_trace + second.factor.square().sum()
     value = (terms - 2 * roots.sum()).item()
     # What is left of two equal sets is rounding error, of either sign.
-    return value if value > 1e-8 * terms.item() else 0.0
+    return value if value > 1e-7 * terms.item() else 0.0
 
 
 def influence(generated: Features, reference: Features) -> torch.Tensor:

@@ -76,7 +76,8 @@ def derive(network: torch.nn.Module) -> list[Step]:
         elif node.target is torch.cat:
             step = {"op": "join"}
         elif node.target in (F.avg_pool2d, F.max_pool2d):
-            step = {"op": "average" if node.target is F.avg_pool2d else "max", "window": dict(node.kwargs)}
+            window = dict(zip(("kernel_size", "stride", "padding"), node.args[1:], strict=False)) | dict(node.kwargs)
+            step = {"op": "average" if node.target is F.avg_pool2d else "max", "window": window}
         elif node.op == "placeholder":
             step = {"op": "input"}
         elif node.op == "output":

@@ -1,0 +1,131 @@
+"""Batches, workers, the cache and the guards, on the small CLIP."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+from PIL import Image
+
+from runner.contract.errors import InputError, IntegrityError
+from tasks.data.loading import Loader
+from tasks.metrics.clip import ClipImage
+from tests.pictures import picture, picture_folder
+from tests.scorer.scoring import assets_in, listed, run_score
+
+METRICS = ["fd_clip", "kid_clip", "ssim"]
+
+
+@pytest.fixture
+def sets(tmp_path):
+    for name, seeds in (("a", range(40)), ("b", range(100, 140))):
+        picture_folder(tmp_path / name, seeds)
+        picture(seeds[0], 96, 48).save(tmp_path / name / "007.png")
+    return tmp_path / "a", tmp_path / "b"
+
+
+@pytest.fixture
+def score(make_stage, stand_ins, sets):
+    def run(names=METRICS, generated=None, **settings):
+        return run_score(
+            make_stage, assets_in(stand_ins), names, generated or listed(sets[0]), listed(sets[1]), **settings
+        )
+
+    return run
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    names, load = [], Loader.load
+    monkeypatch.setattr(Loader, "load", lambda self, jobs: names.extend(j.name for j in jobs) or load(self, jobs))
+    return names
+
+
+def values(outputs):
+    return {name: metric.value for name, metric in outputs.metrics.items()}
+
+
+def packs(tmp_path):
+    return list(tmp_path.glob("output/new-cache/*/*.npz"))
+
+
+def test_batch_size_and_workers_move_nothing(score, tmp_path):
+    results = []
+    for batch_size, workers in ((1, 1), (7, 3), (64, 2)):
+        results.append(values(score(batch_size=batch_size, workers=workers)))
+        for pack in packs(tmp_path):
+            pack.unlink()
+    assert results[1] == pytest.approx(results[0], rel=1e-4)
+    assert results[2] == pytest.approx(results[0], rel=1e-4)
+
+
+def test_each_image_is_decoded_once_and_then_only_if_it_changes(score, sets, decodes):
+    first = score()
+    assert len(decodes) == len(set(decodes)) == 80
+    decodes.clear()
+    assert score() == first
+    assert decodes == []
+    picture(999).save(sets[0] / "003.png")
+    assert values(score())["fd_clip"] != values(first)["fd_clip"]
+    assert decodes == ["generated image 003", "reference image 003"]
+
+
+def test_a_damaged_pack_is_computed_again(score, tmp_path):
+    first = score()
+    for index, pack in enumerate(packs(tmp_path)):
+        data = bytearray(pack.read_bytes())
+        data[len(data) * 2 // 3] ^= 255
+        pack.write_bytes(data[: len(data) // 2] if index % 2 else data)
+    assert score() == first
+
+
+def test_a_device_too_small_for_the_batch_gets_smaller_ones(score, tmp_path, monkeypatch):
+    expected, call = values(score(["fd_clip"])), ClipImage.__call__
+    for pack in packs(tmp_path):
+        pack.unlink()
+
+    def cramped(self, items):
+        if len(items) > 3:
+            raise torch.OutOfMemoryError
+        return call(self, items)
+
+    monkeypatch.setattr(ClipImage, "__call__", cramped)
+    assert values(score(["fd_clip"], batch_size=32)) == pytest.approx(expected, rel=1e-4)
+
+
+def test_an_unreadable_image_is_dropped_by_id_up_to_the_limit(score, sets):
+    (sets[0] / "005.png").write_bytes((sets[0] / "005.png").read_bytes()[:200])
+    with pytest.raises(InputError, match=r"005 \(.*truncated"):
+        score()
+    outputs = score(max_dropped=0.05)
+    assert [drop.id for drop in outputs.sides["generated"].dropped] == ["005"]
+    assert outputs.metrics["ssim"].per_sample[5] is None
+    without = [sample for sample in listed(sets[0]) if sample.id != "005"]
+    assert values(outputs) == values(score(generated=without))
+
+
+def test_blank_images_are_refused_from_the_cache_too(score, sets):
+    Image.new("RGB", (32, 32)).save(sets[0] / "001.png")
+    assert score(max_blank=1).sides["generated"].blank == ["001"]
+    with pytest.raises(IntegrityError, match="single colour: 001"):
+        score()
+
+
+def test_pairs_of_different_sizes_are_named(score, sets):
+    picture(0, 40).save(sets[0] / "002.png")
+    with pytest.raises(InputError, match="002 is 40×40 and its reference is 32×32"):
+        score()
+
+
+def test_several_seeds_are_averaged_and_not_pooled(score, sets):
+    samples = listed(sets[0])
+    halves = [values(score(["fd_clip"], samples[start::2]))["fd_clip"] for start in (0, 1)]
+    seeded = [replace(sample, group=str(index // 2), repeat=index % 2) for index, sample in enumerate(samples)]
+    assert values(score(["fd_clip"], seeded))["fd_clip"] == pytest.approx(sum(halves) / 2)
+
+
+def test_curve_and_categories_come_from_the_same_pass(score, sets, decodes):
+    samples = [replace(s, metadata={"category": "xy"[i >= 10]}) for i, s in enumerate(listed(sets[0]))]
+    outputs = score(generated=samples, curve_at=[5, 20])
+    assert len(decodes) == 80
+    assert outputs.curve[5]["fd_clip"] > outputs.curve[20]["fd_clip"] > outputs.metrics["fd_clip"].value
+    assert outputs.categories["x"] == {"ssim": pytest.approx(sum(outputs.metrics["ssim"].per_sample[:10]) / 10)}
