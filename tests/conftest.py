@@ -60,7 +60,7 @@ def scorer_assets():
 
 
 @pytest.fixture
-def hub(cli):
+def hub(cli):  # noqa: F811
     with serving() as served:
         cli.variables["HF_ENDPOINT"] = served.url
         yield served

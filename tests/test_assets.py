@@ -92,7 +92,8 @@ def test_a_url_is_checked_against_the_digest_in_its_name(cli, hub, home, tmp_pat
 def test_a_git_commit_is_an_asset(cli, home, tmp_path):
     (repository := tmp_path / "research").mkdir()
     (repository / "net.py").write_bytes(b"weights")
-    git = "git init -q -b work && git add . && git -c user.name=t -c user.email=t@example.com commit -qm t && git rev-parse HEAD"
+    author = "-c user.name=test -c user.email=test@example.com"
+    git = f"git init -q -b work && git add . && git {author} commit -qm first && git rev-parse HEAD"
     commit = subprocess.run(git, shell=True, cwd=repository, capture_output=True, text=True, check=True).stdout.strip()
     cli("assets", "fetch", manifest(tmp_path, f'git = "{repository.as_uri()}"\nrevision = "work"'))
     [locked] = json.loads((tmp_path / "runner.lock").read_text())["assets"].values()

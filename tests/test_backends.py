@@ -213,7 +213,7 @@ def test_images_share_torch_and_hold_bytecode_but_no_build_secrets(docker_sessio
     docker_session.provide([], environments)
     tags = list(map(docker_session.backend.identity, environments))
     first, second = (engine.api.inspect_image(tag)["RootFS"]["Layers"] for tag in tags)
-    assert len(os.path.commonprefix([first, second])) >= 4
+    assert first[:4] == second[:4] and first[-1] != second[-1]
     look = "ls /opt/torch/torch/__pycache__ /opt/packages/pydantic/__pycache__; ls /context; env"
     for tag in tags:
         seen = engine.containers.run(tag, ["sh", "-c", look], network_mode="none", remove=True).decode()

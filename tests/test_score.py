@@ -39,7 +39,7 @@ def test_an_ordinary_folder_gives_the_number_of_its_clean_copy(score, tmp_path, 
     (mess / "005.png").symlink_to(tmp_path / "a/005.png")
     (mess / "._002.JPG").write_bytes(b"fork")
     (mess / "cut.jpg").write_bytes((mess / "002.JPG").read_bytes()[:700])
-    with pytest.raises(runner.RunnerError, match="nested/cut .*truncated"):
+    with pytest.raises(runner.RunnerError, match=r"nested/cut .*truncated"):
         score("mess", "b", backend=backend)
     messy, clean = score("mess", "b", max_dropped=0.2, backend=backend), score("a", "b", backend=backend)
     assert messy.metrics["fid"].value == pytest.approx(clean.metrics["fid"].value, rel=1e-5)

@@ -78,9 +78,7 @@ def test_mjhq_brings_its_references_and_scoring_and_stays_balanced(cli, tiny_gen
     assert [row["image"] for row in rows_of(tmp_path / "run")] == [f"images/h{n}.jpg" for n in (0, 1, 4, 5)]
     assert Image.open(tmp_path / "run/images/h0.jpg").format == "JPEG"
     assert (result["counts"]["reference"], result["protocol"]["decoding"]["reference"]["fit"]) == (4, 32)
-    assert {name: list(values) for name, values in result["categories"].items()} == dict.fromkeys(
-        ["art", "food"], ["fid", "clip", "ssim"]
-    )
+    assert list(result["categories"]["art"]) == list(result["categories"]["food"]) == ["fid", "clip", "ssim"]
     [paper] = result["published"]
     assert paper["values"] is None and "samples is 4, not 30000" in paper["differs"] and paper["notes"]
 

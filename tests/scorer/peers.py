@@ -69,6 +69,9 @@ class Peer:
         from torch_fidelity import metric_fid
         from torchmetrics.image.fid import _compute_fid
 
+        # FID is the same in any orthonormal basis of the rows, and a 2,048-wide matrix root takes half a minute.
+        basis = torch.linalg.qr(torch.cat([first, second]).double().T).Q
+        first, second = first.double() @ basis, second.double() @ basis
         if self.protocol == "torch-fidelity":
             statistics = map(metric_fid.fid_features_to_statistics, (first, second))
             return metric_fid.fid_statistics_to_metric(*statistics, False)["frechet_inception_distance"]
