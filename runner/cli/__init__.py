@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from runner.cli import assets, clock, doctor, gc, images, listing, run, score
+from runner.cli import assets, clock, collect, doctor, gc, images, listing, measure, run, score
 from runner.cli.flags import new_app
 from runner.contract.errors import InputError, ResourceError, RunnerError
 
@@ -18,6 +18,8 @@ INTERRUPTED = 130
 app = new_app("Evaluate generative models in pinned, isolated environments.")
 app.command("run", add_help_option=False, context_settings=run.PASS_ARGUMENTS_ON)(run.choose_task)
 app.command("score")(score.score)
+app.command("collect")(collect.collect)
+app.command("measure")(measure.measure)
 app.command("clock")(clock.clock)
 app.command("tasks")(listing.tasks)
 app.command("metrics")(listing.metrics)

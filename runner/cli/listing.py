@@ -13,7 +13,9 @@ def tasks(as_json: AsJson = False) -> None:
     from runner.catalog import load_task, task_names
 
     found = map(load_task, task_names())
-    _show([{"task": t.name, "summary": t.summary, "metrics": ",".join(t.metrics)} for t in found], as_json)
+    _show(
+        [{"task": t.name, "summary": t.summary, "metrics": ",".join(t.metrics or t.measures)} for t in found], as_json
+    )
 
 
 def metrics(as_json: AsJson = False) -> None:

@@ -7,6 +7,7 @@ import typer
 
 from runner.cli.display import show_evaluation, show_json, show_table
 from runner.cli.flags import AsJson, new_app, with_flags
+from runner.contract.errors import InputError
 from runner.options import Generating, Scoring, Setup
 
 PASS_ARGUMENTS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -16,15 +17,16 @@ TaskName = Annotated[str, typer.Option("--task", metavar="NAME", help="One of `r
 def choose_task(context: typer.Context, task: TaskName = "") -> None:
     """Generate a task's samples and score them."""
     from runner.catalog import load_task
-    from runner.running.task_options import option_group
+    from runner.running.task_options import SelfMeasuring, option_group
 
     manifest = load_task(task) if task else None
     groups = [option_group(manifest)] if manifest else []
+    groups += [SelfMeasuring] if manifest and manifest.measures else [Generating, Scoring]
     summary = (
         f"{manifest.summary}." if manifest else "Generate and score. With --task, --help shows that task's options."
     )
     app = new_app()
-    app.command(help=summary)(with_flags(*groups, Generating, Scoring, Setup)(run))
+    app.command(help=summary)(with_flags(*groups, Setup)(run))
     app(["--task", task, *context.args] if task else context.args, prog_name="runner run")
 
 
@@ -37,8 +39,11 @@ def run(
     **options: Any,
 ) -> None:
     from runner import running
+    from runner.catalog import load_task
     from runner.running import preview
 
+    if export_samples and load_task(task).measures:
+        raise InputError(f"The task {task} has no sample list: its model decides the examples.", "Run it instead.")
     if export_samples:
         count = preview.export_samples(task, export_samples, **options)
         show_json({"samples": count}) if as_json else print(f"Wrote {count:,} samples to {export_samples}")
@@ -51,12 +56,11 @@ def run(
 def _show_preview(preview: dict[str, Any]) -> None:
     from runner.progress import size_text
 
-    print(f"{preview['task']}: {preview['images']:,} images, scored by {', '.join(preview['metrics'])}.")
+    work = f"{preview['images']:,} images" if "images" in preview else f"{preview['samples'] or 'all'} examples"
+    print(f"{preview['task']}: {work}, scored by {', '.join(preview['metrics'])}.")
     print(f"Runs on {preview['device']} ({preview['backend']}). To build: {', '.join(preview['builds']) or 'nothing'}.")
-    print(
-        "GPU memory needed: "
-        + ", ".join(f"{size_text(size)} to {stage}" for stage, size in preview["gpu_bytes"].items())
-    )
+    if needs := [f"{size_text(size)} to {stage}" for stage, size in preview["gpu_bytes"].items()]:
+        print(f"GPU memory needed: {', '.join(needs)}")
     rows = [
         (d["name"], size_text(d["bytes"]) if d["bytes"] else "unknown", d["source"], d["licence"])
         for d in preview["downloads"]

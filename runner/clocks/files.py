@@ -12,6 +12,7 @@ import numpy as np
 from runner.clocks.density import BINS, Vector, checked_mass
 from runner.clocks.solvers import canonical_solver
 from runner.contract.errors import InputError
+from runner.contract.measurements import naming
 
 MAX_FILE_BYTES = 256 << 20
 SELECTORS = {"context_id": str, "solver": str, "nfe": int}
@@ -23,11 +24,8 @@ class DensityFile:
         self._path = path
         self._masses: dict[tuple[Any, ...], Vector] = {}
         for number, entry in enumerate(entries := _read_entries(path), 1):
-            try:
+            with naming(f"{path}, entry {number}" if len(entries) > 1 else path):
                 self._add(entry)
-            except InputError as error:
-                place = f"{path}, entry {number}" if len(entries) > 1 else path
-                raise InputError(f"{place}: {error.cause}", error.remedy) from None
 
     def _add(self, entry: Any) -> None:
         if not isinstance(entry, dict) or "density_mass" not in entry:

@@ -1,6 +1,6 @@
 """A task's own options: from its manifest to checked values."""
 
-from dataclasses import fields, make_dataclass
+from dataclasses import dataclass, fields, make_dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -8,8 +8,20 @@ from runner.catalog.models import Option, Task
 from runner.contract.errors import InputError
 from runner.options import Flag, Generating, Scoring, Setup, flag_name, take
 
-TYPES = {"int": int, "float": float, "str": str, "bool": bool, "asset": str}
+TYPES = {"int": int, "float": float, "str": str, "bool": bool, "path": str, "asset": str, "clock": str}
+METAVARS = {"int": "N", "float": "X", "str": "TEXT", "path": "PATH", "asset": "PATH|ID", "clock": "NAME|FILE"}
 RESERVED = {"task", "output", "json", "help", "dry_run", "export_samples", "adapter"}
+
+
+@dataclass(frozen=True)
+class SelfMeasuring:
+    """In place of `Generating` and `Scoring`, for a task without images."""
+
+    model: Annotated[str | None, Flag("A checkpoint, or an adapter's Python file.", "MODEL")] = None
+    samples: Annotated[int | None, Flag("How many examples, evenly spread. Default: all.", "N", least=1)] = None
+    seed: Annotated[int, Flag("With an example's id, it decides that example's noise.", "N", least=0)] = 0
+    metrics: Annotated[str | None, Flag("Comma-separated. Default: all of the task's.", "NAMES")] = None
+    batch_size: Annotated[int | None, Flag("Examples in a batch, each with all its members.", "N", least=1)] = None
 
 
 def option_group(task: Task) -> Any:
@@ -26,7 +38,7 @@ def option_group(task: Task) -> Any:
 
 def _annotation(option: Option) -> Any:
     kind: Any = Literal[tuple(option.choices)] if option.choices else TYPES[option.type]
-    metavar = None if option.choices else {"asset": "MODEL", "int": "N", "float": "X", "str": "TEXT"}.get(option.type)
+    metavar = None if option.choices else METAVARS.get(option.type)
     flag = Flag(option.help, metavar, least=option.least, most=option.most)
     return Annotated[kind | None if option.default is None else kind, flag]
 

@@ -3,11 +3,13 @@
 import torch
 from diffusers import DDIMScheduler, UNet2DModel
 
+from runner.contract.errors import InputError
 from runner.contract.samples import Sample
 from runner.contract.stages import GenerateSettings
 from tasks.device import open_device
 from tasks.generators import Batch
 from tasks.sampling.schedulers import describe_scheduler
+from tasks.sampling.solvers import solve_vp
 from tasks.sampling.tensors import draw_noise, finite_rows, noise_sources, signed_to_batch
 from tasks.stage import Stage
 from tasks.weights import from_pretrained, loading
@@ -33,14 +35,27 @@ class Unconditional:
             "steps": settings.options["steps"],
             "scheduler": describe_scheduler(self._scheduler),
         }
+        self._grid = settings.options.get("time_grid")
+        if self._grid:
+            if (predicted := self._scheduler.config.prediction_type) != "epsilon":
+                raise InputError(f"--clock needs a model that predicts noise, not {predicted}.", "Leave it out.")
+            self.resolved |= {"clock": self._grid, "solver": "ddim"}
 
     def __call__(self, samples: list[Sample]) -> Batch:
         state = draw_noise(noise_sources(samples), self._shape, self._device)
         finite = finite_rows(state)
-        for timestep in self._scheduler.timesteps:
-            noise = self._network(state.contiguous(memory_format=torch.channels_last), timestep).sample
-            finite &= finite_rows(noise)
-            state = self._scheduler.step(noise, timestep, state).prev_sample
+
+        def predict(x: torch.Tensor, timestep: float | torch.Tensor) -> torch.Tensor:
+            time = torch.as_tensor(timestep, device=self._device)
+            noise = self._network(x.contiguous(memory_format=torch.channels_last), time).sample
+            finite.logical_and_(finite_rows(noise))
+            return noise
+
+        if self._grid:
+            state = solve_vp(predict, state, self._grid, self._scheduler.alphas_cumprod, "ddim")
+        else:
+            for timestep in self._scheduler.timesteps:
+                state = self._scheduler.step(predict(state, timestep), timestep, state).prev_sample
         return signed_to_batch(state, latents=finite)
 
 
