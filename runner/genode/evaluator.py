@@ -33,7 +33,7 @@ class Anchored(Bench):
             with naming(anchor.label):
                 self.cases.append(entry_for(cases, measurement_identity(anchor), "measurement_identity", config.cases))
             self.prepare(anchor, self.cases[-1], "")
-        by_slot(self.anchors)
+        by_slot(Row(anchor | {"clock_replicate": 0}, anchor.label) for anchor in self.anchors)  # Refuses repeats.
 
 
 class Evaluator(Anchored):

@@ -1,6 +1,5 @@
 """The stage of `runner run`: examples and their members in one batch, with each history encoded once."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,17 +27,17 @@ def evaluate(family: type[Problem[Any]], stage: Stage) -> dict[str, Any]:
     if (count := settings.samples or problem.count) > problem.count:
         raise InputError(f"--samples is {count:,}, and the data has {problem.count:,} examples.", "Ask for fewer.")
     chosen = [position * problem.count // count for position in range(count)]
-    samples: list[MeasuredSample] = []
+    samples: dict[str, MeasuredSample] = {}
     for start in range(0, count, settings.batch_size):
         stage.progress("Measuring", start, count)
         record = stage.folder / "batches" / f"{start}.json"
         if not record.exists():
             write_whole(record, BATCH.dump_json(_batch(problem, chosen[start : start + settings.batch_size], settings)))
-        samples += BATCH.validate_json(record.read_bytes())
-    [(commonest, uses)] = Counter(sample.id for sample in samples).most_common(1)
-    if uses > 1:
-        raise InputError(f"{uses} examples have the id {commonest!r}.", "Give each series a name of its own.")
-    return SelfMeasuredOutputs(resolved=problem.resolved, samples=samples, warnings=problem.warnings).model_dump()
+        for sample in BATCH.validate_json(record.read_bytes()):
+            if samples.setdefault(sample.id, sample) is not sample:
+                raise InputError(f"Two examples have the id {sample.id!r}.", "Give each series a name of its own.")
+    outputs = SelfMeasuredOutputs(resolved=problem.resolved, samples=[*samples.values()], warnings=problem.warnings)
+    return outputs.model_dump()
 
 
 def _batch(problem: Problem[Any], indices: list[int], settings: SelfMeasuredSettings) -> list[MeasuredSample]:

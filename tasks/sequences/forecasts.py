@@ -30,13 +30,13 @@ class Forecasts(Problem[ForecastWindow]):
                 "Correct the runtime file.",
             )
         (name, lines), *others = text_files(self.data, ".tsf")
+        if others:
+            raise InputError(f"The data holds several .tsf files: {name}, {others[0][0]}.", "Give --data one of them.")
         frequency, series = read_tsf(name, lines)
         self._season = season_of(self.options.get("frequency") or frequency)
         self._series = long_enough(series, backbone.history_len, backbone.horizon)
         self.count = len(self._series)
         self.resolved = {"history": backbone.history_len, "horizon": backbone.horizon, "season": self._season}
-        if others:
-            self.warnings.append(f"Of {1 + len(others)} .tsf files, only {name} was read.")
         if short := len(series) - self.count:
             self.warnings.append(
                 f"{short:,} series are shorter than the history and three horizons, and were left out."

@@ -216,6 +216,19 @@ def test_forecasts_need_the_models_time_features_and_shape(setting):
 
 
 @only(forecasts)
+def test_ambiguous_series_are_refused(setting, tmp_path):
+    setting.assets["data"].write_text(made_up_tsf(4).replace("T3:", "T0:"))
+    with pytest.raises(InputError, match="Two examples have the id 'T0'"):
+        setting.run(batch_size=2)
+    (folder := tmp_path / "both").mkdir()
+    for name in ("solar.tsf", "weather.tsf"):
+        (folder / name).write_text(made_up_tsf())
+    setting.assets["data"] = folder
+    with pytest.raises(InputError, match=r"several \.tsf files"):
+        setting.run(batch_size=2)
+
+
+@only(forecasts)
 def test_an_adapter_serves_both_stages_and_must_stay_frozen(setting, tmp_path):
     (adapter := tmp_path / "mine.py").write_text(EXAMPLE.read_text())
     setting.assets["model"], setting.options["adapter"] = adapter, adapter.name

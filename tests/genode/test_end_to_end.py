@@ -13,6 +13,7 @@ import runner
 from runner import evaluators
 from runner.contract.errors import InputError
 from runner.digests import digest_json
+from runner.scoring.intervals import interval
 from tasks.sequences.trajectories import read_xyz
 from tests import inside
 from tests.command import ROOT, Command, rows_of, values_of
@@ -151,8 +152,9 @@ def test_run_finds_the_trained_forecaster_better_than_the_untrained(models, shar
         cli.json(*command, models / name, "--output", name) for name in ("forecast.pt", "untrained.pt")
     )
     assert trained["protocol_hash"] == untrained["protocol_hash"] and trained["subject"] != untrained["subject"]
-    assert trained["metrics"]["crps"]["ci95"][1] < untrained["metrics"]["crps"]["value"]
-    rows = rows_of(cli.folder / "forecast.pt")
+    rows, others = (rows_of(cli.folder / name) for name in ("forecast.pt", "untrained.pt"))
+    gains = [other["crps"] - row["crps"] for row, other in zip(rows, others, strict=True)]
+    assert interval(np.mean(gains), gains, [row["id"] for row in rows])[0] > 0
     assert len(rows) == trained["counts"]["scored"] == 299
     assert np.mean([row["mase"] for row in rows]) == pytest.approx(values_of(trained)["mase"])
     assert "holds this run already" in cli(*command, models / "forecast.pt", "--output", "forecast.pt").stderr
@@ -170,6 +172,14 @@ def test_run_on_xyz_files(models, waters, cli):
     assert [row["id"] for row in rows_of(cli.folder / "run")][:4] == ["0.xyz:4", "0.xyz:10", "0.xyz:16", "1.xyz:4"]
     assert (result["protocol"]["sampler"]["solver"], len(result["protocol"]["sampler"]["clock"])) == ("heun", 5)
     assert len(result["metrics"]) == 5 and all(metric["ci95"] for metric in result["metrics"].values())
+
+
+def test_demo_takes_a_clock_and_its_reference_does_not(cli):
+    command = ["run", "--task", "demo", "--samples", 2, "--steps", 3, "--reference-steps", 3, "--metrics", "ssim"]
+    stock, clocked = cli.json(*command, "--output", "a"), cli.json(*command, "--output", "b", "--clock", "late_p_2")
+    assert clocked["protocol"]["sampler"]["clock"] == cli.json("clock", "late_p_2", "--nfe", 3)["time_grid"]
+    assert "clock" not in stock["protocol"]["sampler"]
+    assert values_of(clocked)["ssim"] < values_of(stock)["ssim"] == pytest.approx(1)
 
 
 def test_an_adapter_serves_collection(shared_files, cli):
