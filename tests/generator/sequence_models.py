@@ -40,13 +40,16 @@ def trained(cfg, histories, targets, steps):
     """Rectified flow, from noise at 0 to data at 1."""
     network, histories, targets = untrained(cfg), torch.tensor(histories), torch.tensor(targets).flatten(1)
     optimiser = torch.optim.Adam(network.parameters(), 3e-3)
+    schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     for _ in range(steps):
         batch = torch.randint(len(targets), (48,))
         data, noise, u = targets[batch], torch.randn_like(targets[batch]), torch.rand(48, 1)
         velocity = network(noise + u * (data - noise), u, network.encode(histories[batch]))
         optimiser.zero_grad()
         (velocity - (data - noise)).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(network.parameters(), 1)
         optimiser.step()
+        schedule.step()
     return network
 
 
@@ -72,11 +75,11 @@ def main(tsf, xyz, folder):
     windows = [
         forecast_window(Series(series.id, series.values[:-cut]), HISTORY, HORIZON, "gap_elapsed", 52)
         for series in read_tsf(tsf.name, numbered(tsf.read_text(errors="replace")))[1]
-        for cut in range(HORIZON, 80, 6)
+        for cut in range(HORIZON, 80, 2)
     ]
     examples = np.stack([window.history for window in windows]), np.stack([window.target for window in windows])
     save(folder / "untrained.pt", forecast_cfg())
-    save(folder / "forecast.pt", forecast_cfg(), trained(forecast_cfg(), *examples, steps=300))
+    save(folder / "forecast.pt", forecast_cfg(), trained(forecast_cfg(), *examples, steps=350))
     waters = water_molecules(read_xyz(xyz.name, numbered(xyz.read_text())).frames)
     *examples, stats = molecule_examples(waters[:80], "OHH", MOLECULE_HISTORY)
     save(folder / "molecule.pt", molecule_cfg(), trained(molecule_cfg(), *examples, steps=150), molecule_stats=stats)

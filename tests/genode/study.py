@@ -11,7 +11,7 @@ from tasks.sequences.forecast_windows import forecast_window
 from tasks.sequences.molecule_windows import aligned, feature_map
 from tasks.sequences.tsf import read_tsf
 
-HISTORY, HORIZON = 24, 8
+HISTORY, HORIZON = 52, 8
 MOLECULE_HISTORY, ROLLOUT = 4, 3
 
 
@@ -24,7 +24,7 @@ def water_molecules(box):
     return box.reshape(len(box), -1, 3, 3).swapaxes(0, 1)
 
 
-def made_up_tsf(count=8, length=60):
+def made_up_tsf(count=8, length=80):
     values = np.random.default_rng(0).normal(10, 2, (count, length)).round(2)
     lines = [f"T{index}:{','.join(map(str, series))}" for index, series in enumerate(values)]
     return "\n".join(["@attribute series_name string", "@frequency daily", "@data", *lines, ""])

@@ -170,5 +170,5 @@ def test_other_refusals():
         molecule_windows.atom_constants(["H", "Fe"])
     with pytest.raises(InputError, match="frequency is None"):
         season_of(None)
-    with pytest.raises(InputError, match=r"needs series of 70 values .* the longest has 60"):
-        long_enough(read_tsf("made", numbered(made_up_tsf()))[1], 40, 10)
+    with pytest.raises(InputError, match=r"needs series of 90 values .* the longest has 80"):
+        long_enough(read_tsf("made", numbered(made_up_tsf()))[1], 60, 10)
