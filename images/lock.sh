@@ -6,10 +6,12 @@ compile=(uv pip compile --quiet --universal --python-version 3.11 --fork-strateg
          --generate-hashes --no-header --no-annotate "$@")
 
 "${compile[@]}" torch/requirements.in -o torch/requirements.lock
+compile+=(--constraints torch/requirements.lock)
+"${compile[@]}" geo/requirements.in -o geo/requirements.lock
 
-# The other locks agree with the torch layer and leave its packages out.
+# These two stand on the torch layer, and leave its packages out.
 mapfile -t shared < <(sed -n 's/^\([a-z0-9-]*\)==.*/--no-emit-package=\1/p' torch/requirements.lock)
-compile+=(--constraints torch/requirements.lock "${shared[@]}")
+compile+=("${shared[@]}")
 "${compile[@]}" generator/requirements.in -o generator/requirements.lock
 "${compile[@]}" scorer/requirements.in -o scorer/requirements.lock \
     --overrides scorer/overrides.txt --excludes scorer/excludes.txt

@@ -69,7 +69,7 @@ def _gpu(session: Session) -> Iterator[Finding]:
         yield Finding("gpu", "note", f"None; work runs on {hardware.name}.", "For a GPU, install NVIDIA's driver.")
         return
     environments = [session.environment(name) for name in ("scorer", "generator")]
-    if session.backend.uses_locked_torch(environments[0]) and not session.setup.torch_backend:
+    if session.backend.follows_lock(environments[0]) and not session.setup.torch_backend:
         check_driver(hardware)
     if not (built := next(filter(session.backend.is_built, environments), None)):
         remedy = "Run `runner images build scorer`, then this again."

@@ -52,7 +52,7 @@ class Session:
         """Fetch, verify and build all that a command's stages need, before the first of them starts."""
         missing = []
         for environment in environments:
-            if self.backend.uses_locked_torch(environment) and not self.setup.torch_backend:
+            if environment.has_torch and self.backend.follows_lock(environment) and not self.setup.torch_backend:
                 check_driver(self.hardware)
             if not self.backend.is_built(environment):
                 missing.append(environment)
@@ -87,7 +87,7 @@ class Session:
     def provenance(self, environment: Environment, result: Result, seconds: float) -> dict[str, Any]:
         return {
             "environment": self.backend.identity(environment),
-            "lock": environment.lock_digest if self.backend.uses_locked_torch(environment) else None,
+            "lock": environment.lock_digest if self.backend.follows_lock(environment) else None,
             "code": self.code[0],
             "versions": result.versions,
             "seconds": round(seconds, 2),
@@ -122,7 +122,8 @@ class Session:
                 mounts[f"assets/{role}"] = folder
             else:
                 mounts |= {f"assets/{role}/{file}": path for file, path in asset.files.items()}
-        launch = Launch(environment, mounts, output, self.hardware, self._memory)
+        hardware = self.hardware if environment.has_torch else Hardware("cpu", "")
+        launch = Launch(environment, mounts, output, hardware, self._memory)
         try:
             with closing(Worker(self.backend, launch)) as worker:
                 yield worker

@@ -16,7 +16,7 @@ from tasks.device import open_device
 from tasks.extraction.batching import PRECISIONS
 from tasks.extraction.one_pass import OnePass
 from tasks.metrics import Evidence, Features
-from tasks.stage import Stage
+from tasks.stage import Cache, Stage
 
 MAX_CATEGORIES = 100
 CURVE_SEED = 0
@@ -50,7 +50,7 @@ class Scores:
         self._samples = {side: [p.sample for p in pictures] for side, pictures in extraction.pictures.items()}
         self._rows = {(n, side): extraction.rows(n, side) for n in settings.extractors for side in self._samples}
         self._repeats = np.array([sample.repeat for sample in self._samples["generated"]], np.intp)
-        self._references: dict[tuple[str, str | None], Features] = {}
+        self._references: dict[str, Features] = {}
 
     def measure_all(self, outputs: ScoreOutputs) -> None:
         everything = np.arange(len(self._samples["generated"]))
@@ -63,7 +63,7 @@ class Scores:
                 )
             outputs.metrics[name] = measured
             for count in self._settings.curve_at:
-                if part := self._measure(metric, self._first(count)):
+                if part := self._measure(metric, self._first(count), first=count * self._settings.curve_in_order):
                     outputs.curve.setdefault(count, {})[name] = part.value
             for category, members in categories.items():
                 if part := self._measure(metric, members, category):
@@ -85,6 +85,8 @@ class Scores:
     def _first(self, count: int) -> Indices:
         """The first samples of a fixed shuffle: a set sorted by class has no fair prefix."""
         _, prompt_of = np.unique([sample.pair_id for sample in self._samples["generated"]], return_inverse=True)
+        if self._settings.curve_in_order:
+            return np.arange(count * (self._repeats.max() + 1))
         rank = np.random.RandomState(CURVE_SEED).permutation(prompt_of.max() + 1)
         return np.flatnonzero(rank[prompt_of] < count)
 
@@ -101,31 +103,35 @@ class Scores:
             indices = indices[self._extraction.tables[name].filled[self._rows[name, side][indices]]]
         return indices
 
-    def _features(self, name: str, side: Side, indices: Indices) -> Features:
+    def _features(self, name: str, side: Side, indices: Indices, cache: Cache | None = None) -> Features:
         if side in self._settings.statistics:
             return Features.from_file(Path(self._settings.statistics[side]), self._device)
         rows, values = self._rows[name, side][indices], self._extraction.tables[name].columns.get("values")
         if values is None or not len(rows):
             return Features(np.zeros((0, 1), np.float32), self._device)
         is_slice = bool((np.diff(rows) == 1).all())
-        cache = self._stage.cache if side == "reference" else None
         return Features(values[rows[0] : rows[-1] + 1] if is_slice else values[rows], self._device, cache)
 
-    def _reference(self, name: str, category: str | None) -> Features:
-        if (name, category) not in self._references:
-            among = None if category is None else self._categories("reference").get(category, np.zeros(0, np.intp))
-            self._references[name, category] = self._features(
-                name, "reference", self._readable([name], "reference", among)
-            )
-        return self._references[name, category]
+    def _reference(self, name: str, category: str | None, first: int) -> Features:
+        """The whole reference, which is kept; or one category of it, or its first images."""
+        if category is not None:
+            among = self._categories("reference").get(category, np.zeros(0, np.intp))
+        elif first:
+            among = np.arange(min(first, len(self._samples["reference"])))
+        else:
+            if name not in self._references:
+                whole = self._readable([name], "reference")
+                self._references[name] = self._features(name, "reference", whole, self._stage.cache)
+            return self._references[name]
+        return self._features(name, "reference", self._readable([name], "reference", among))
 
     def _measure(
-        self, metric: Measure, among: Indices, category: str | None = None, *, detailed: bool = False
+        self, metric: Measure, among: Indices, category: str | None = None, *, first: int = 0, detailed: bool = False
     ) -> Measured | None:
         """None where there are too few samples."""
         if category is not None and metric.compares_sets and "reference" in self._settings.statistics:
             return None
-        reference = self._reference(metric.extractors[0], category) if metric.compares_sets else None
+        reference = self._reference(metric.extractors[0], category, first) if metric.compares_sets else None
         if reference and reference.rows is not None and len(reference.rows) < metric.minimum:
             return None
         indices = self._readable(metric.extractors, "generated", among)

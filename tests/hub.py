@@ -1,5 +1,6 @@
 """A small Hub and file server on loopback, for the real clients to talk to."""
 
+import base64
 import hashlib
 import json
 import re
@@ -12,12 +13,31 @@ from urllib.parse import unquote, urlsplit
 class Hub:
     def __init__(self):
         self.commits, self.heads, self.downloads, self.url = {}, {}, [], ""
-        self.tampered = False
+        self.tampered, self.large_files = False, {}
 
     def publish(self, repository, files):
         commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
         self.commits[commit], self.heads[repository] = files, commit
         return commit
+
+    def accept(self, path, body):
+        """Uploads: small files come in the commit itself, and large ones by Git LFS beforehand."""
+        if path == "/api/repos/create":
+            return {"url": f"{self.url}/{json.loads(body)['organization']}/{json.loads(body)['name']}"}
+        if "/preupload/" in path:
+            modes = {f["path"]: "lfs" if f["size"] > 100_000 else "regular" for f in json.loads(body)["files"]}
+            return {"files": [{"path": p, "uploadMode": mode, "shouldIgnore": False} for p, mode in modes.items()]}
+        if path.endswith("/objects/batch"):
+            actions = {"upload": {"href": f"{self.url}/large"}}
+            return {"objects": [large | {"actions": actions} for large in json.loads(body)["objects"]]}
+        if path == "/large":
+            self.large_files[hashlib.sha256(body).hexdigest()] = body
+        if not (match := re.fullmatch("/api/models/(.+)/commit/main", path)):
+            return {}
+        added = [json.loads(line)["value"] for line in body.splitlines()[1:]]
+        files = {f["path"]: self.large_files[f["oid"]] if "oid" in f else base64.b64decode(f["content"]) for f in added}
+        commit = self.publish(match[1], files)
+        return {"commitOid": commit, "commitUrl": f"{self.url}/{match[1]}/commit/{commit}"}
 
     def answer(self, method, path):
         api = re.fullmatch(r"/api/(?:models|datasets)/([^/]+/[^/]+)(?:/(revision|tree)/([^/]+))?/?", path)
@@ -47,14 +67,20 @@ def serving():
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, headers, body = hub.answer(self.command, unquote(urlsplit(self.path).path))
+            self.reply(*hub.answer(self.command, unquote(urlsplit(self.path).path)))
+
+        def do_POST(self):
+            body = self.rfile.read(int(self.headers["Content-Length"]))
+            self.reply(200, {}, json.dumps(hub.accept(urlsplit(self.path).path, body)).encode())
+
+        def reply(self, status, headers, body):
             self.send_response(status)
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, str(value))
             self.end_headers()
-            self.wfile.write(body if self.command == "GET" else b"")
+            self.wfile.write(b"" if self.command == "HEAD" else body)
 
-        do_HEAD = do_GET
+        do_HEAD, do_PUT = do_GET, do_POST
 
         def log_message(self, *_):
             pass

@@ -5,7 +5,7 @@ from tests.inside import pytest_inside
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("name", ["generator", "scorer"])
+@pytest.mark.parametrize("name", ["generator", "geo", "scorer"])
 def test_the_suite_inside_the_environment_passes(name, capsys):
     with capsys.disabled():
         print(f"\nInside the {name} environment:")

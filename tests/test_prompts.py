@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-from pathlib import Path
 
 import pytest
 from hypothesis import given
@@ -156,11 +155,16 @@ def test_a_text_file_beside_each_image(tmp_path):
         attached(tmp_path, ["a", "b"], None)
 
 
-@given(st.sets(st.text(min_size=1) | st.sampled_from(["a", "A", "..", "../x", "/", ".a", "%2Ea", "猫" * 99])))
+@given(
+    st.sets(
+        st.text(min_size=1)
+        | st.sampled_from(["a", "A", "..", "../x", "/", ".a", "%2Ea", "a/b", "a.png/b", "a//b", "猫" * 99])
+    )
+)
 def test_any_id_becomes_one_safe_and_distinct_file_name(ids):
     stems = file_stems(list(ids))
     assert len({stem.lower() for stem in stems}) == len(ids)
-    assert all(Path(stem).name == stem and stem[0] != "." and len(stem.encode()) < 200 for stem in stems)
+    assert all(part[:1] not in ("", ".") and len(part.encode()) < 200 for stem in stems for part in stem.split("/"))
 
 
 def test_noise_belongs_to_the_seed_and_the_id():

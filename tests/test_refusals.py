@@ -44,6 +44,9 @@ def nothing_starts(home, tmp_path, monkeypatch):
         ("demo", {"step": 3}, "no option --step"),
         ("demo", {"samples": 1}, "kid needs at least 2"),
         ("demo", {"prompts": "p.csv"}, "takes no prompts"),
+        ("demo", {"seeds_per_prompt": 2}, "its own noise"),
+        ("sana", {"solver": "heun"}, "--clock too"),
+        ("sana", {"clock": "uniform", "scheduler": "euler"}, "takes the place of --scheduler"),
         ("demo", {"device": "gpu"}, "--device"),
         ("demo", {"memory": "lots"}, "--memory"),
         ("demo", {"torch_backend": "x; y"}, "--torch-backend"),
@@ -108,7 +111,7 @@ def test_the_shell_gets_the_exit_code_and_the_remedy(cli, home, tmp_path):
     assert "--backend local" in cli("run", "--task=demo", "--backend=docker", expect=4, **no_engine).stderr
     preview = cli("run", "--task=demo", "--dry-run", "--json", **no_engine)
     assert preview.stderr.count("--backend local") == 1
-    assert json.loads(preview.stdout)["builds"] == ["scorer", "generator"]
+    assert json.loads(preview.stdout)["builds"] == ["generator", "scorer"]
     assert not (tmp_path / "runs").exists()
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
 
@@ -22,12 +22,18 @@ PIXELMODEL = ("model.py", "model.png")
 
 def select(names: Collection[str], source: AssetSource) -> list[str]:
     if source.include:
-        return sorted(name for name in names if any(fnmatchcase(name, glob) for glob in source.include))
+        return _included(source, lambda pattern: [name for name in names if fnmatchcase(name, pattern)])
     if all(name in names for name in PIXELMODEL):
         return list(PIXELMODEL)
     if "model_index.json" in names or "config.json" in names:
         return _model_files(names)
     return sorted(names)
+
+
+def _included(source: AssetSource, matching: Callable[[str], list[str]]) -> list[str]:
+    """Of alternatives, written `a|b`, the first that matches is taken."""
+    found = (next(filter(None, map(matching, pattern.split("|"))), []) for pattern in source.include)
+    return sorted({name for names in found for name in names})
 
 
 def _model_files(names: Collection[str]) -> list[str]:
@@ -65,8 +71,9 @@ def local_files(name: str, path: Path, source: AssetSource) -> dict[str, Path]:
     if source.files and all((path / file).is_file() for file in source.files):
         chosen = list(source.files)
     elif source.include:
-        found = (match for pattern in source.include for match in path.glob(pattern) if match.is_file())
-        chosen = sorted({match.relative_to(path).as_posix() for match in found})
+        chosen = _included(
+            source, lambda glob: [f.relative_to(path).as_posix() for f in path.glob(glob) if f.is_file()]
+        )
     else:
         chosen = select(visible_files(path), source)
     if not chosen:

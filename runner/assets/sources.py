@@ -24,6 +24,7 @@ from runner.contract.errors import InputError, ResourceError
 from runner.progress import Meter
 
 HUB_ID = re.compile(r"(?P<hub>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<file>[^:]+))?")
+CHECKPOINT_NAMES = ("model_0.pt", "model.safetensors", "model.pt", "pytorch_model.bin", "diffusion_pytorch_model.bin")
 WEIGHT_SUFFIXES = (".safetensors", ".ckpt", ".pt", ".pth", ".bin", ".py")
 
 
@@ -39,6 +40,14 @@ def source_from_text(text: str, flag: str) -> AssetSource:
             "Give a path, or a Hub id as org/name[@revision][:file].",
         )
     return AssetSource(hub=match["hub"], revision=match["revision"], include=[f for f in [match["file"]] if f])
+
+
+def checkpoint_from_text(text: str) -> AssetSource:
+    """A file, or a folder or Hub repository that holds it under one of the customary names."""
+    source = source_from_text(text, "--checkpoint")
+    if source.include or (source.path and source.path.is_file()):
+        return source
+    return source.model_copy(update={"include": ["|".join(CHECKPOINT_NAMES)]})
 
 
 def source_from_origin(origin: str) -> AssetSource:
@@ -76,7 +85,7 @@ def listing(name: str, source: AssetSource) -> Listing:
         return _git_listing(name, source)
     from huggingface_hub import HfApi, RepoFile
 
-    with _network(name, source):
+    with network_errors(source, *_unreachable(name, source)):
         api = HfApi()
         revision = api.repo_info(str(source.hub), revision=source.revision, repo_type=_kind(source)).sha
         tree = api.list_repo_tree(str(source.hub), recursive=True, revision=revision, repo_type=_kind(source))
@@ -132,7 +141,7 @@ def download(
     if source.git:
         _git_checkout(name, source, str(revision), folder)
         return
-    with _network(name, source), Meter("B") as meter:
+    with network_errors(source, *_unreachable(name, source)), Meter("B") as meter:
         for file, size in sizes.items():
             if source.url:
                 _download_url(source.url, folder / file, meter)
@@ -184,7 +193,8 @@ def _git_checkout(name: str, source: AssetSource, revision: str, folder: Path) -
     def git(*arguments: str) -> str:
         done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, text=True)
         if done.returncode:
-            raise _unreachable(name, source, done.stderr.strip())
+            failed, remedy = _unreachable(name, source)
+            raise ResourceError(f"{failed}: {done.stderr.strip()}", remedy)
         return done.stdout.strip()
 
     if not shutil.which("git"):
@@ -209,7 +219,7 @@ def _kind(source: AssetSource) -> str:
 
 
 @contextmanager
-def _network(name: str, source: AssetSource) -> Iterator[None]:
+def network_errors(source: AssetSource, failed: str, remedy: str) -> Iterator[None]:
     import httpx2
     from huggingface_hub import errors
 
@@ -226,11 +236,11 @@ def _network(name: str, source: AssetSource) -> Iterator[None]:
             "Check the name and revision. For a private repository, run `hf auth login`.",
         ) from None
     except (OSError, httpx2.HTTPError, errors.EntryNotFoundError) as error:
-        raise _unreachable(name, source, " ".join(str(error).split())[:300]) from None
+        raise ResourceError(f"{failed}: {' '.join(str(error).split())[:300]}", remedy) from None
 
 
-def _unreachable(name: str, source: AssetSource, reason: str) -> ResourceError:
-    return ResourceError(
-        f"The asset {name} could not be fetched from {source.origin}: {reason}",
+def _unreachable(name: str, source: AssetSource) -> tuple[str, str]:
+    return (
+        f"The asset {name} could not be fetched from {source.origin}",
         f"Check the network and proxy and run the command again, or pass --asset {name}=PATH.",
     )

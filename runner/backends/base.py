@@ -70,7 +70,7 @@ class Backend(ABC):
     def start(self, launch: Launch, request: str, log: BinaryIO) -> Process:
         """Start the worker on its first request. Its standard error goes to `log`."""
 
-    def uses_locked_torch(self, environment: Environment) -> bool:
+    def follows_lock(self, environment: Environment) -> bool:
         return environment.image is None
 
 

@@ -16,6 +16,7 @@ from runner.store import Store
 
 IMAGES = DATA / "images"
 SHARED_LAYER = "torch"
+WITHOUT_TORCH = ("geo",)
 EXACTLY_AS_LOCKED = ("--no-deps", "--require-hashes")
 PINNED_LINE = re.compile(r"^([a-z0-9._-]+)==[^\\\n]*", re.MULTILINE)
 # Unpacked, with the copy that a build makes on the way.
@@ -39,6 +40,10 @@ class Environment:
     command: tuple[str, ...] | None = None
 
     @property
+    def has_torch(self) -> bool:
+        return self.name not in WITHOUT_TORCH
+
+    @property
     def lock_digest(self) -> str:
         return digest_json([(layer.lock, layer.install_options) for layer in self.layers])
 
@@ -50,6 +55,8 @@ def environment_names() -> list[str]:
 def load_environment(name: str, torch_backend: str | None = None) -> Environment:
     if name not in environment_names():
         raise unknown("environment", name, environment_names())
+    if name in WITHOUT_TORCH:
+        return Environment(name, (_layer(name),))
     shared = _layer(SHARED_LAYER)
     if torch_backend:
         if not re.fullmatch(r"cpu|xpu|cu\d+|rocm[\d.]+", torch_backend):

@@ -47,7 +47,7 @@ class LocalBackend(Backend):
             self._given_identities[python] = digest_json(listed.stdout)
         return self._given_identities[python]
 
-    def uses_locked_torch(self, environment: Environment) -> bool:
+    def follows_lock(self, environment: Environment) -> bool:
         return self._given(environment) is None
 
     def is_built(self, environment: Environment) -> bool:
@@ -63,7 +63,7 @@ class LocalBackend(Backend):
         with self._store.exclusive(folder.name):
             if self.is_built(environment):
                 return
-            if not any(folder.parent.glob("*/complete")):
+            if environment.has_torch and not any(folder.parent.glob("*/lib/*/site-packages/torch")):
                 require_space(folder, TORCH_BYTES, "torch")
             say(f"Building the {environment.name} environment in {folder}")
             shutil.rmtree(folder, ignore_errors=True)

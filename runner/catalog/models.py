@@ -155,6 +155,11 @@ class Task(Entry):
     folder: Path
     summary: str
     prompts: str | None = None
+    # In place of prompts: a dataset layout that gives prompts, metadata and reference images together.
+    dataset: Literal["fmow"] | None = None
+    # Other defaults for the options that all tasks have, and other spellings of flags.
+    defaults: dict[str, Scalar] = {}
+    aliases: dict[str, str] = {}
     samples: int | None = Field(None, ge=1)
     options: dict[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]*$")], Option] = {}
     assets: dict[Name, AssetSource] = {}

@@ -87,8 +87,10 @@ def _remarks(evaluation: "Evaluation") -> Iterable[str]:
         yield f"* {warning}"
     for row in evaluation.published:
         if row.differs:
-            yield f"Not shown beside {row.label}: {'; '.join(row.differs)}."
+            yield f"Not shown from {row.label}: {'; '.join(row.differs)}."
         yield from (f"{row.label}: {note}" for note in row.notes)
+    for name, value in evaluation.extra.items():
+        yield f"{name}: {value}"
     if counts.skipped_files:
         yield f"Skipped {counts.skipped_files:,} hidden or non-image files."
     if counts.converted:

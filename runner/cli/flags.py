@@ -1,7 +1,7 @@
 """Turning the option groups of `runner.options` into flags."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Annotated, Any
 
@@ -23,13 +23,17 @@ def new_app(help: str | None = None) -> typer.Typer:
     )
 
 
-def with_flags(*groups: Any) -> Callable[[Command], Command]:
+def with_flags(*groups: Any, defaults: Mapping[str, Any] | None = None) -> Callable[[Command], Command]:
     """Give a command the groups' flags. They arrive in its `**options`."""
 
     def extend(command: Command) -> Command:
         signature = inspect.signature(command)
         own = [p for p in signature.parameters.values() if p.kind != p.VAR_KEYWORD]
-        added = [_parameter(field.name, field.type, field.default) for group in groups for field in fields(group)]
+        added = [
+            _parameter(f.name, f.type, (defaults or {}).get(f.name, f.default))
+            for group in groups
+            for f in fields(group)
+        ]
         command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
         command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
         return command

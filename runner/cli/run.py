@@ -1,5 +1,7 @@
 """`runner run`. The flags depend on the task, so the task is read first and the command built for it."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,7 +10,7 @@ import typer
 from runner.cli.display import show_evaluation, show_json, show_table
 from runner.cli.flags import AsJson, new_app, with_flags
 from runner.contract.errors import InputError
-from runner.options import Generating, Scoring, Setup
+from runner.options import Generating, Scoring, Setup, flag_name
 
 PASS_ARGUMENTS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 TaskName = Annotated[str, typer.Option("--task", metavar="NAME", help="One of `runner tasks`, or a manifest's path.")]
@@ -26,8 +28,16 @@ def choose_task(context: typer.Context, task: TaskName = "") -> None:
         f"{manifest.summary}." if manifest else "Generate and score. With --task, --help shows that task's options."
     )
     app = new_app()
-    app.command(help=summary)(with_flags(*groups, Setup)(run))
-    app(["--task", task, *context.args] if task else context.args, prog_name="runner run")
+    app.command(help=summary)(with_flags(*groups, Setup, defaults=manifest.defaults if manifest else {})(run))
+    arguments = ["--task", task, *_respelled(context.args, manifest.aliases)] if manifest else context.args
+    app(arguments, prog_name="runner run")
+
+
+def _respelled(arguments: list[str], aliases: dict[str, str]) -> Iterator[str]:
+    """Flags as another tool spells them: under the task's aliases, or with underscores."""
+    for argument in arguments:
+        flag = re.fullmatch(r"--(\w+)(=.*)?", argument, re.DOTALL)
+        yield flag_name(aliases.get(flag[1], flag[1])) + (flag[2] or "") if flag else argument
 
 
 def run(

@@ -25,6 +25,7 @@ class Content:
     shape: tuple[int, ...] | None = None
     dtype: str | None = None
     planar: bool = False
+    is_tiff: bool = False
     # Why the host could not read it. The sample is then dropped.
     error: str | None = None
 

@@ -1,4 +1,4 @@
-"""The `settings` and `outputs` of the two built-in stages, generate and score."""
+"""The `settings` and `outputs` of the built-in image stages: prepare, generate and score."""
 
 from typing import Any, Literal
 
@@ -10,6 +10,8 @@ Precision = Literal["auto", "exact"]
 Side = Literal["generated", "reference"]
 
 IMAGES_NAME = "images"
+PREPARED_NAME = "prepared"
+PLAIN = "plain"
 STATISTICS_NAME = "statistics.npz"
 
 
@@ -44,6 +46,20 @@ class Decoding(Message):
     fit: int | None = Field(None, description="Resize the short side (bilinear) and crop the centre square.")
 
 
+class PrepareSettings(Message):
+    """Without `square`: the general rule for rasters. With it: FlowSat's, cropped and resized to that side."""
+
+    square: int | None = None
+    decoding: Decoding = Field(default_factory=Decoding)
+    workers: int | None = None
+
+
+class PrepareOutputs(Message):
+    """Each readable file also leaves `prepared/DIGEST.TREATMENT.ppm`, which is empty for a plain picture."""
+
+    errors: dict[str, str] = Field({}, description="Why a file could not be read, by its digest.")
+
+
 class Extraction(Message):
     """A network or formula that gives one row for each image, prompt or pair."""
 
@@ -71,6 +87,7 @@ class ScoreSettings(Message):
     statistics: dict[Side, str] = Field({}, description="Files that stand in for a side's images.")
     save_statistics: dict[str, Any] | None = Field(None, description="Header of a statistics file to write.")
     curve_at: list[int] = []
+    curve_in_order: bool = Field(False, description="A point takes the first pairs, and not a random part.")
     precision: Precision = "auto"
     batch_size: int | None = None
     workers: int | None = None

@@ -68,6 +68,7 @@ class Evaluation(BaseModel):
     curve: list[CurvePoint] = []
     published: list[PublishedRow] = []
     warnings: list[str] = []
+    extra: dict[str, Any] = Field({}, description="What only one task reports.")
     # Where it was read from or written to.
     folder: Path | None = Field(None, exclude=True)
 
@@ -76,6 +77,8 @@ def read_evaluation(folder: Path) -> Evaluation:
     path = folder / METRICS_NAME
     try:
         return Evaluation.model_validate_json(path.read_bytes()).model_copy(update={"folder": folder})
+    except OSError:
+        raise InputError(f"{folder} is not a finished run: it has no {METRICS_NAME}.", "Check the path.") from None
     except ValidationError as error:
         raise InputError(
             f"{path} is not a result that this runner can read. {invalid(error)[:300]}.",

@@ -14,6 +14,7 @@ from runner.results import DroppedSample, Evaluation
 from runner.results.folder import Plan, RunFolder
 from runner.running.generation import Generated, Generation
 from runner.running.job import Job
+from runner.running.jobs import new_job
 from runner.running.published import published_rows
 from runner.sets.runs import REFERENCE_NAME
 from runner.store import Store, require_space
@@ -29,7 +30,7 @@ def run(task: str | Path, *, output: str | Path | None = None, **options: Any) -
 
         return self_measured.run(str(task), output, options)
     with closing(Store()) as store:
-        job = Job(store, str(task), options)
+        job = new_job(store, str(task), options)
         if output:
             RunFolder(Path(output)).check({"settings": job.settings})
         job.check_gpu_memory()
@@ -63,9 +64,7 @@ def _evaluate(job: Job, generation: Generation, folder: RunFolder) -> None:
         job.scorer.rehearse(job.reference, folder.stage("rehearse"), job.options.get("size"))
     generated = generation.run(folder)
     reference = generated.reference or job.reference
-    # Blank images were counted while generating, where a safety checker's can be told apart.
-    guards = {} if job.finished_images else {"max_blank": 1}
-    scored = job.scorer.measure(generated.images, reference, folder.stage("score"), **guards)
+    scored = job.scorer.measure(generated.images, reference, folder.stage("score"), **job.score_settings)
     evaluation, rows = summarise(job.scorer, scored, generated.images, reference)
     _add_generation(evaluation, job, generated)
     files = [] if job.finished_images else [str(sample.image) for sample in generated.images.samples]
@@ -96,6 +95,7 @@ def _add_generation(evaluation: Evaluation, job: Job, generated: Generated) -> N
     if generated.reference and evaluation.protocol["reference"]:
         # It is the subject's own output, so its settings say what it is on any device.
         evaluation.protocol["reference"] = {"generated_with": job.reference_options}
+    job.annotate(evaluation)
     evaluation.protocol_hash = digest_json(evaluation.protocol)
     counts.dropped += [DroppedSample(id=drop.id, reason=drop.reason) for drop in outputs.dropped]
     counts.flagged = outputs.marks.get("flagged")

@@ -2,7 +2,7 @@
 
 import shutil
 import time
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -68,7 +68,9 @@ class Generation:
         job = self._job
         if "size" not in job.options:
             return 0
-        written = sum(1 for place in (folder.path, folder.stage("generate")) for _ in place.glob(f"{IMAGES_NAME}/*"))
+        written = sum(
+            1 for place in (folder.path, folder.stage("generate")) for _ in place.glob(f"{IMAGES_NAME}/**/*.*")
+        )
         pixels = (len(job.samples) - written) * job.relative_area * DEFAULT_SIZE**2
         return int(pixels * BYTES_PER_PIXEL[job.image_format])
 
@@ -81,8 +83,7 @@ class Generation:
         # By where their images end up: the folder in the stage's output, the samples, and the options that change.
         requests: dict[str, tuple[str, list[Sample], dict[str, Any]]] = {IMAGES_NAME: ("", job.samples, {})}
         if job.reference_options and job.scorer.selection.needs_reference:
-            firsts = [replace(s, id=s.pair_id, group=None) for s in job.samples if s.repeat == 0]
-            requests[REFERENCE_NAME] = (REFERENCE_NAME, firsts, job.reference_options)
+            requests[REFERENCE_NAME] = (REFERENCE_NAME, job.samples, job.reference_options)
         results: dict[str, Result] = {}
         # A user's code gets a cache of its own, so that it cannot spoil another model's.
         own_code = assets["model"].digest if any(f.endswith(".py") for a in assets.values() for f in a.files) else None
@@ -103,9 +104,7 @@ class Generation:
         sets = {}
         for name, (subfolder, samples, _) in requests.items():
             _move(stage / subfolder / IMAGES_NAME, folder.path / name)
-            sets[name] = self._list(
-                folder.path / name, [s for s in samples if broken.keys().isdisjoint({s.id, s.pair_id})]
-            )
+            sets[name] = self._list(folder.path / name, [s for s in samples if s.id not in broken])
         provenance = session.provenance(environment, results[IMAGES_NAME], time.monotonic() - started)
         return Generated(
             sets[IMAGES_NAME],
@@ -132,7 +131,9 @@ class Generation:
     def _list(self, folder: Path, samples: list[Sample]) -> ImageSet:
         names = [str(sample.image) for sample in samples]
         # A stage must not get the host to read other files for it.
-        if folder.is_symlink() or any((folder / name).is_symlink() for name in names):
+        if any(
+            (folder / place).is_symlink() for place in {p for name in names for p in (Path(name), *Path(name).parents)}
+        ):
             raise ResourceError("The generator wrote links in place of images.", "It must write files.")
         return list_described(self._session.store, folder, samples, names)
 

@@ -8,12 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from runner.catalog import load_task
+from runner.backends.environments import Environment
+from runner.catalog.models import Task
+from runner.clocks import time_grid
 from runner.contract.errors import InputError, ResourceError
 from runner.contract.samples import Sample
 from runner.digests import digest_json
 from runner.options import Generating, Scoring, Setup, refuse_unknown, take
-from runner.running.model import choose_model
+from runner.results import Evaluation
+from runner.running.model import Model, choose_model
 from runner.running.samples import Chosen, choose_prompts, find_source, matching_images, with_seeds
 from runner.running.task_options import take_task_options
 from runner.scoring.scorer import AnySet, Scorer
@@ -28,9 +31,9 @@ DEFAULT_SIZE = 512
 
 
 class Job:
-    def __init__(self, store: Store, task: str, given: dict[str, Any], *, needs_model: bool = True) -> None:
-        given = dict(given)
-        self.task = load_task(task)
+    def __init__(self, store: Store, task: Task, given: dict[str, Any], *, needs_model: bool = True) -> None:
+        self.task = task
+        given = task.defaults | {name: value for name, value in given.items() if value is not None}
         setup, self.scoring, self.generating = (
             take(Setup, given),
             take(Scoring, given),
@@ -38,15 +41,10 @@ class Job:
         )
         self.options = take_task_options(self.task, given)
         refuse_unknown(given)
-        if clock := self.options.pop("clock", None):
-            from runner.clocks import time_grid
-
-            if not self.options.get("steps"):
-                raise InputError("--clock needs a number of steps.", "Pass --steps.")
-            self.options["time_grid"] = time_grid(clock, self.options["steps"])
+        self._resolve_clock()
         self.count = self.generating.samples or self.task.samples
         self.source = find_source(self.task, self.generating.prompts)
-        self.model = choose_model(self.task, self.generating.model, self.options)
+        self.model = self._choose_model()
         if self.generating.images and self.generating.model:
             raise InputError("--images takes the place of a model.", "Leave out --model or --images.")
         if needs_model and not (self.generating.images or "model" in self.model.roles or self.task.generate.command):
@@ -55,9 +53,60 @@ class Job:
         self.image_format = self.source.named.image_format if self.source.named else "png"
         self._given_reference = open_set(store, self.generating.reference) if self.generating.reference else None
         self._given_images = open_set(store, self.generating.images) if self.generating.images else None
+        if self.reference_options and self.generating.seeds_per_prompt > 1:
+            raise InputError("This task pairs each image with its own noise.", "Raise --samples instead.")
         self.scorer = Scorer(self.session, self._select_metrics(), **self._reference_decoding())
-        if needs_model and not self.source.needs_download:
+        if needs_model and self.has_samples_at_hand:
             self._check_sets()
+
+    def _resolve_clock(self) -> None:
+        clock, solver = self.options.pop("clock", None), self.options.pop("solver", None)
+        if solver and not clock:
+            raise InputError("--solver takes its steps from a clock.", "Pass --clock too, such as --clock uniform.")
+        if clock and (not self.options.get("steps") or self.options.get("scheduler", "default") != "default"):
+            raise InputError("--clock needs --steps, and takes the place of --scheduler.", "Use --solver with it.")
+        if clock:
+            # The solvers that are not flow solvers call the network once a step, as Euler does.
+            counted_as = solver if solver in ("heun", "midpoint_rk2") else "euler"
+            self.options |= {"time_grid": time_grid(clock, self.options["steps"], counted_as)}
+            self.options |= {"solver": solver} if solver else {}
+
+    def _choose_model(self) -> Model:
+        return choose_model(self.task, self.generating.model, self.options)
+
+    @property
+    def has_samples_at_hand(self) -> bool:
+        return not self.source.needs_download
+
+    @property
+    def planned_images(self) -> int:
+        """As far as it is known without downloading or preparing anything."""
+        if self.has_samples_at_hand or not self.source.named:
+            return len(self.samples)
+        return (self.count or self.source.named.count or 0) * self.generating.seeds_per_prompt
+
+    @property
+    def score_settings(self) -> dict[str, Any]:
+        # Blank images were counted while generating, where a safety checker's can be told apart.
+        return {} if self.finished_images else {"max_blank": 1}
+
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What a published figure's `when` is compared with."""
+        model = self.model.roles.get("model")
+        is_default = model in self.task.generate.assets.values() and model not in self.session.assets.supplied
+        return self.options | {
+            "model": model if is_default and not self.finished_images else "another",
+            "lora": "lora" in self.model.roles,
+            "clock": "time_grid" in self.options,
+            "prompts": self.source.name,
+            "samples": len(self._chosen.prompts),
+            "seed": self.generating.seed,
+            "fid_protocol": self.scoring.fid_protocol,
+        }
+
+    def annotate(self, evaluation: Evaluation) -> None:
+        """A dataset adds what only it knows."""
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -186,21 +235,23 @@ class Job:
         wants_images = self.scorer.selection.needs_reference and not self._given_reference
         return [name for name in (named.asset, named.reference if wants_images else None, *shards) if name]
 
+    @property
+    def environments(self) -> list[Environment]:
+        return [*([] if self._given_images else [self.model.environment(self.session)]), self.scorer.environment]
+
     def provide(self) -> None:
-        environments = [self.scorer.environment]
-        if not self._given_images:
-            environments.insert(0, self.model.environment(self.session))
-        if self.source.needs_download and not self.session.setup.offline:
+        if not self.has_samples_at_hand and not self.session.setup.offline:
             self._check_sets()  # Before the models: the set may turn out too small.
         sets = [name for name in self.set_asset_names if not self.session.assets.local_path(name)]
-        self.session.provide([*sets, *self.asset_names], environments)
+        self.session.provide([*sets, *self.asset_names], self.environments)
         self._check_sets()
+        self.reference = self.reference and self.scorer.with_rasters_prepared(self.reference)
 
     def describe_samples(self) -> dict[str, Any]:
         prompts = self._chosen.prompts
         return {
             "count": len(prompts),
-            "prompts": digest_json([(sample.id, sample.prompt, sample.metadata) for sample in prompts]),
+            "prompts": digest_json([(s.id, s.prompt, (s.metadata or {}) | {"category": None}) for s in prompts]),
             "seed": self.generating.seed,
             "seeds_per_prompt": self.generating.seeds_per_prompt,
         }

@@ -58,18 +58,19 @@ class Model:
             command = tuple(stage.command) if stage.command and not self.adapter else None
             return Environment(stage.environment, image=image, command=command)
         base = session.environment(stage.environment)
-        if self.declaration.dependencies and session.backend.uses_locked_torch(base):
+        if self.declaration.dependencies and session.backend.follows_lock(base):
             return with_requirements(session.store, base, self.declaration.dependencies, offline=session.setup.offline)
         return base
 
 
-def choose_model(task: Task, given: str | None, options: dict[str, Any]) -> Model:
+def choose_model(task: Task, given: str | AssetSource | None, options: dict[str, Any]) -> Model:
     """Removes the options that name assets from `options`."""
     model = Model(task, task.generate.generator, dict(task.generate.assets), anchored(task.assets, task.folder))
     named = {name: options.pop(name) for name, option in task.options.items() if option.type == "asset"}
-    for role, text in (named | {"model": given}).items():
-        if text:
-            model.roles[role], model.sources[role] = role, source_from_text(text, flag_name(role))
+    for role, value in (named | {"model": given}).items():
+        if value:
+            model.roles[role] = role
+            model.sources[role] = value if isinstance(value, AssetSource) else source_from_text(value, flag_name(role))
     if "model" not in model.roles:
         return model
     source = (builtin_catalog().assets | model.sources)[model.roles["model"]]
@@ -81,7 +82,7 @@ def choose_model(task: Task, given: str | None, options: dict[str, Any]) -> Mode
 
 
 def _is_checkpoint(source: AssetSource) -> bool:
-    return source.path.is_file() if source.path else any(name.endswith(WEIGHT_SUFFIXES) for name in source.include)
+    return bool(source.path and source.path.is_file()) or any(n.endswith(WEIGHT_SUFFIXES) for n in source.include)
 
 
 def _use_python_file(model: Model, path: Path) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from runner.catalog import load_task
 from runner.contract.errors import InputError
 from runner.contract.samples import write_samples
-from runner.running.job import Job
+from runner.running.jobs import new_job
 from runner.store import Store
 
 
@@ -18,8 +18,8 @@ def dry_run(task: str, **options: Any) -> dict[str, Any]:
 
         return self_measured.dry_run(task, options)
     with closing(Store()) as store:
-        job = Job(store, task, options)
-        session, named = job.session, job.source.named
+        job = new_job(store, task, options)
+        session = job.session
         job.check_gpu_memory()
         downloads = []
         for name in dict.fromkeys([*job.set_asset_names, *job.asset_names]):
@@ -27,17 +27,15 @@ def dry_run(task: str, **options: Any) -> dict[str, Any]:
                 source = session.assets.known[name]
                 size = sum((session.assets.sizes(name) or {}).values()) or None
                 downloads.append({"name": name, "source": source.origin, "licence": source.licence, "bytes": size})
-        environments = [job.scorer.environment] + [job.model.environment(session)] * (not job.generating.images)
-        prompts = (job.count or named.count) if named and job.source.needs_download else None
         return {
             "task": job.task.name,
             "settings": job.settings,
-            "images": prompts * job.generating.seeds_per_prompt if prompts else len(job.samples),
+            "images": job.planned_images,
             "metrics": job.scorer.selection.definitions,
             "backend": session.backend.name,
             "device": session.hardware.name,
             "downloads": downloads,
-            "builds": [e.image or e.name for e in environments if not session.backend.is_built(e)],
+            "builds": [e.image or e.name for e in job.environments if not session.backend.is_built(e)],
             "gpu_bytes": {"generate": int(job.model_gpu_bytes()), "score": int(job.scorer.gpu_bytes)},
         }
 
@@ -47,6 +45,6 @@ def export_samples(task: str, path: Path, **options: Any) -> int:
     if path.exists():
         raise InputError(f"{path} exists.", "Give --export-samples a new name.")
     with closing(Store()) as store:
-        samples = Job(store, task, options, needs_model=False).samples
+        samples = new_job(store, task, options, needs_model=False).samples
     write_samples(path, samples)
     return len(samples)

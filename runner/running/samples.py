@@ -1,5 +1,6 @@
 """The sample list: which prompts, with which seeds, file names and reference images."""
 
+import re
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -17,6 +18,7 @@ from runner.sets.model import ImageSet
 from runner.sets.prompts import check_prompts, read_prompts
 
 MAX_STEM = 120
+PLAIN_ID = re.compile(r"[\w-]{1,60}(/[\w-]{1,60}){0,3}", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -132,9 +134,8 @@ def with_seeds(prompts: list[Sample], seed: int, repeats: int, image_format: str
 
 
 def file_stems(ids: list[str]) -> list[str]:
-    """An id is text: whatever it holds, its file is one visible name, distinct on any file system."""
-    stems = [quote(id, safe="") for id in ids]
-    stems = ["%2E" + stem[1:] if stem.startswith(".") else stem for stem in stems]
+    """An id is text: whatever it holds, its file is visible, inside the folder, and distinct on any file system."""
+    stems = [id if PLAIN_ID.fullmatch(id) else re.sub(r"^\.", "%2E", quote(id, safe="")) for id in ids]
     counts = Counter(stem.lower() for stem in stems)
     return [
         stem if len(stem) <= MAX_STEM and counts[stem.lower()] == 1 else f"{stem[:MAX_STEM]}+{digest_json(id)[:12]}"

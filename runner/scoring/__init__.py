@@ -64,6 +64,7 @@ def score(
         scorer.check(ours, theirs, both_ways=True)
         scorer.check_gpu_memory()
         session.provide(selection.asset_names, [scorer.environment])
+        ours, theirs = scorer.with_rasters_prepared(ours), theirs and scorer.with_rasters_prepared(theirs)
         kept = _score_once(scorer, ours, theirs, RunFolder(Path(output)) if output else None)
         if statistics_file:
             with atomic(statistics_file) as partial:
@@ -90,7 +91,7 @@ def _score_once(
         output.check(plan)
     name = uuid.uuid4().hex if session.setup.no_cache else digest_json(plan)[:32]
     stored = RunFolder(session.store.hold("scores", name))
-    with session.store.exclusive(f"score-{name[:2]}"), stored.claim(plan):
+    with session.store.exclusive(f"score-{name}"), stored.claim(plan):
         if not stored.is_finished and not (output and output.is_finished):
             from runner.scoring.summary import summarise
 

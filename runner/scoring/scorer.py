@@ -9,7 +9,8 @@ from runner.assets import Asset
 from runner.contract.errors import InputError, IntegrityError, ResourceError
 from runner.contract.messages import Request
 from runner.contract.samples import write_samples
-from runner.contract.stages import Decoding, ScoreOutputs, ScoreSettings, Side
+from runner.contract.stages import Decoding, PrepareSettings, ScoreOutputs, ScoreSettings, Side
+from runner.scoring.rasters import prepare
 from runner.scoring.selection import STATISTICS_EXTRACTOR, Selection
 from runner.session import Session, mounted
 from runner.sets.matching import check_pairs
@@ -92,6 +93,13 @@ class Scorer:
                         "Use the same --fid-protocol, --decode and weights, or give the images.",
                     )
 
+    def with_rasters_prepared(self, found: AnySet) -> AnySet:
+        """With --stretch or --bands, TIFF files go through the geo environment first."""
+        decoding = self.selection.decoding
+        if isinstance(found, Statistics) or not (decoding.stretch or decoding.bands):
+            return found
+        return prepare(self.session, found, PrepareSettings(decoding=decoding, workers=self.options.workers))
+
     def check_gpu_memory(self) -> None:
         """All scorers are loaded together, since one decode feeds them."""
         have, need = self.session.hardware.memory, self.gpu_bytes
@@ -138,7 +146,7 @@ class Scorer:
             extras = {"extractor": STATISTICS_EXTRACTOR, "with_features": self.selection.saves_features}
             settings["save_statistics"] = header | extras
         curve_at = self.selection.curve_at(ours.count_for(pooled=False) or 0) if isinstance(ours, ImageSet) else []
-        return self._ask({"generated": ours, "reference": theirs}, folder, curve_at=curve_at, **settings)
+        return self._ask({"generated": ours, "reference": theirs}, folder, **({"curve_at": curve_at} | settings))
 
     def rehearse(self, theirs: AnySet | None, folder: Path, size: int | None) -> None:
         """Load every scorer and read the reference before generating, unless that is known to work."""

@@ -67,6 +67,7 @@ def _described(found: AnySet) -> dict[str, Any]:
 
 def _counts(scorer: Scorer, outputs: ScoreOutputs, ours: AnySet, theirs: AnySet | None) -> Counts:
     sides = outputs.sides
+    prepared = [side.prepared for side in (ours, theirs) if isinstance(side, ImageSet)]
     truncated = {
         name: max(outputs.truncated.get(extractor, 0) for extractor in scorer.selection.metrics[name].extractors)
         for name in scorer.selection.needs_prompts
@@ -79,7 +80,7 @@ def _counts(scorer: Scorer, outputs: ScoreOutputs, ours: AnySet, theirs: AnySet 
         blank=sides["generated"].blank,
         skipped_files=sum(side.skipped for side in (ours, theirs) if isinstance(side, ImageSet)),
         truncated_prompts=truncated,
-        converted=sum((Counter(report.converted) for report in sides.values()), Counter()),
+        converted=sum(map(Counter, [report.converted for report in sides.values()] + prepared), Counter()),
     )
 
 

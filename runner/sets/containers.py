@@ -19,12 +19,12 @@ from runner.digests import digest_bytes, digest_json
 from runner.progress import Meter
 from runner.sets.archives import CIFAR_TRAINING, Member, cifar_members, tar_members, zip_members
 from runner.sets.model import MAX_SAMPLES, ImageSet
-from runner.sets.names import ids_of, without_suffix
+from runner.sets.names import ids_of, is_tiff, without_suffix
 from runner.store import Store
 from runner.store.hashing import digest_one
 
 # Raise this when a reader changes what it lists.
-LISTING_VERSION = 1
+LISTING_VERSION = 2
 MAX_EXPANSION = 200
 ALWAYS_ALLOWED_BYTES = 2 << 30
 TAR = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
@@ -120,7 +120,7 @@ def _read_through(named: Path, file: Path, entry: Path, limit: int | None) -> No
                 expanded += len(member.data)
                 if expanded > allowed or len(members) >= MAX_SAMPLES:
                     raise ValueError(f"it expands to over {MAX_EXPANSION} times its size or {MAX_SAMPLES:,} images")
-                content = replace(member.content, digest=digest_bytes(member.data))
+                content = replace(member.content, digest=digest_bytes(member.data), is_tiff=is_tiff(member.name))
                 if content.size is None:
                     content = replace(content, file=SPOOL, offset=spool.tell(), size=len(member.data))
                     spool.write(member.data)

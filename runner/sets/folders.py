@@ -7,7 +7,7 @@ from runner.contract.errors import InputError
 from runner.contract.samples import Content, Sample
 from runner.sets.containers import containers_among, list_containers
 from runner.sets.model import MAX_SAMPLES, ImageSet, roots_of
-from runner.sets.names import ids_of, is_hidden, is_image, printable
+from runner.sets.names import ids_of, is_hidden, is_image, is_tiff, printable
 from runner.store import Store
 from runner.store.hashing import digest_files
 
@@ -24,18 +24,18 @@ def list_folder(store: Store, folder: Path, only: list[str] | None = None) -> Im
         files, hidden, names = {name: os.path.realpath(folder / name) for name in only}, 0, only
     paths = [files[name] for name in names]
     digests = digest_files(store, paths, memory=root, label=f"Hashing {folder}")
-    contents = list(map(_content, paths, digests))
+    contents = list(map(_content, names, paths, digests))
     samples = [Sample(id, content=content) for id, content in zip(ids_of(names), contents, strict=True)]
     readable = [content.file for content in contents if not content.error]
     return ImageSet(folder, samples, roots_of(root, readable), hidden + len(files) - len(names))
 
 
-def _content(path: str, digest: str | OSError) -> Content:
+def _content(name: str, path: str, digest: str | OSError) -> Content:
     if isinstance(digest, OSError):
         return Content("", "", error=digest.strerror or str(digest))
     if printable(path) != path:
         return Content("", "", error="its path is not UTF-8")
-    return Content(path, digest)
+    return Content(path, digest, is_tiff=is_tiff(name))
 
 
 def _walk(root: str) -> tuple[dict[str, str], int]:

@@ -22,6 +22,8 @@ class ImageSet:
     # The folders and files that hold every sample's bytes.
     roots: list[str] = field(default_factory=list)
     skipped: int = 0
+    # What was done to its rasters beforehand, and to how many.
+    prepared: dict[str, int] = field(default_factory=dict)
 
     @cached_property
     def digest(self) -> str:

@@ -20,6 +20,10 @@ def is_image(name: str) -> bool:
     return name.lower().endswith(IMAGE_SUFFIXES)
 
 
+def is_tiff(name: str) -> bool:
+    return name.lower().endswith((".tif", ".tiff"))
+
+
 def without_suffix(name: str) -> str:
     return name.rpartition(".")[0] if is_image(name) else name
 

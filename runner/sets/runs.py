@@ -46,7 +46,7 @@ def list_run(store: Store, folder: Path) -> ImageSet:
 def list_own_reference(store: Store, folder: Path) -> ImageSet:
     """The reference images that a run generated itself, which have its images' file names."""
     rows = read_rows(folder)
-    names = [Path(row["image"]).name for row in rows]
+    names = [row["image"].partition("/")[2] for row in rows]
     return list_described(store, folder / REFERENCE_NAME, [Sample(row["id"]) for row in rows], names)
 
 

@@ -8,7 +8,8 @@ from pyarrow import parquet
 
 from runner.contract.samples import Content
 from runner.sets.archives import Member
-from runner.sets.prompts import PROMPT_COLUMNS, first_column
+from runner.sets.prompts import PROMPT_COLUMNS
+from runner.sets.records import first_column
 
 IMAGE_COLUMNS = ("image", "img", "jpg", "png")
 ROWS_AT_ONCE = 16

@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from runner.store import Store
 
 # Entries by area. What can be computed again goes before what must be downloaded again.
-COMPUTED = ("cache/*/*/*", "scores/*", "rehearsals/*", "sets/*", "digests/*", "code/*", "downloads/*")
+COMPUTED = ("cache/*/*/*", "prepared/*", "scores/*", "rehearsals/*", "sets/*", "digests/*", "code/*", "downloads/*")
 DOWNLOADED = ("assets/*", "environments/*")
 
 

@@ -35,9 +35,13 @@ def read_bytes(content: Content) -> bytes:
         data = file.read(content.size)
     if content.deflated:
         data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, MAX_IMAGE_BYTES)
-    if digest_bytes(data) != content.digest:
-        raise IntegrityError("it changed while it was being scored.", "Run the command again once the set is still.")
+    check_unchanged(content, digest_bytes(data))
     return data
+
+
+def check_unchanged(content: Content, digest: str) -> None:
+    if digest != content.digest:
+        raise IntegrityError("it changed while it was being scored.", "Run the command again once the set is still.")
 
 
 def decode(data: bytes, content: Content, decoding: Decoding) -> tuple[Pixels, list[str]]:
@@ -51,7 +55,7 @@ def decode(data: bytes, content: Content, decoding: Decoding) -> tuple[Pixels, l
         image = _open(data)
         conversions += [] if image.mode == "RGB" else [CONVERSION_BY_MODE.get(image.mode, "other")]
         image = image.convert("RGB")
-    elif found := deep.read(data, decoding):
+    elif found := deep.read(data):
         image = deep.to_image(found, decoding, conversions)
         image.getexif()[ORIENTATION] = found.orientation
         image = as_viewed(image, conversions)

@@ -24,7 +24,7 @@ class Writer:
     def __init__(self, folder: Path) -> None:
         self._images, self._records = folder / IMAGES_NAME, folder / "batches"
         self._images.mkdir(exist_ok=True)
-        for partial in self._images.glob(".*.partial"):
+        for partial in self._images.rglob(".*.partial"):
             partial.unlink()
         self._encoders = ThreadPoolExecutor(min(available_cores(), 16))
         self._recorder = ThreadPoolExecutor(1)

@@ -8,9 +8,10 @@ import torch
 from runner.contract.samples import Sample
 from runner.digests import digest_json
 from tasks.generators import Batch
-from tasks.generators.diffusion import StockPipeline
-from tasks.generators.sana_network import Conditioning, SanaNetwork
-from tasks.sampling.tensors import draw_noise, finite_rows, noise_sources, signed_to_batch
+from tasks.generators.sana_network import Conditioning, SanaNetwork, encode_tokens
+from tasks.generators.stock_pipeline import StockPipeline
+from tasks.sampling.solvers import Counted, solve_flow
+from tasks.sampling.tensors import draw_noise, finite_rows, guided, noise_sources, signed_to_batch
 
 TEXT_POSITIONS = 300
 
@@ -37,6 +38,8 @@ class StockSana(StockPipeline):
 class FastSana(StockSana):
     """Encodes only real tokens, the negative prompt once, and each prompt's keys and values once."""
 
+    default_solver = "euler"
+
     def __init__(self, pipeline: Any, options: dict[str, Any], device: torch.device) -> None:
         super().__init__(pipeline, options, device)
         self._network = SanaNetwork(pipeline.transformer)
@@ -52,13 +55,9 @@ class FastSana(StockSana):
 
     def _encode(self, prompts: list[str], instruction: str, limit: int) -> tuple[torch.Tensor, torch.Tensor]:
         """The states that diffusers keeps (the first position and the last 299), less the padding."""
-        rows = [torch.tensor(ids) for ids in self.tokens(prompts, instruction, truncation=True, max_length=limit)]
-        padding = self.pipeline.tokenizer.pad_token_id
-        ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=padding).to(self.device)
-        lengths = torch.tensor([len(row) for row in rows], device=self.device)
-        mask = torch.arange(ids.shape[1], device=self.device) < lengths[:, None]
-        states = self.pipeline.text_encoder(ids, attention_mask=mask.long(), use_cache=False)[0]
-        kept = [0, *range(limit - TEXT_POSITIONS + 1, ids.shape[1])]
+        rows = self.tokens(prompts, instruction, truncation=True, max_length=limit)
+        states, mask = encode_tokens(self.pipeline.text_encoder, rows, self.pipeline.tokenizer.pad_token_id)
+        kept = [0, *range(limit - TEXT_POSITIONS + 1, mask.shape[1])]
         return states[:, kept], mask[:, kept]
 
     def __call__(self, samples: list[Sample]) -> Batch:
@@ -66,17 +65,25 @@ class FastSana(StockSana):
         text = self._network.condition(*self._encode(prompts, self.instruction, self.token_limit))
         side = self.size // self.pipeline.vae_scale_factor
         latents = draw_noise(sources, (self.denoiser.config.in_channels, side, side), self.device)
-        scheduler, vae = self.pipeline.scheduler, self.pipeline.vae
-        scheduler.set_timesteps(self.resolved["steps"], device=self.device)
-        step_options = self.pipeline.prepare_extra_step_kwargs(sources, 0.0)
-        for timestep in scheduler.timesteps:
+
+        def velocity(state: torch.Tensor, timestep: torch.Tensor) -> torch.Tensor:
             time = (timestep * self.denoiser.config.timestep_scale).reshape(1)
-            velocity = self._network(latents, time, text, self._negative).float()
-            if self._negative:
-                unguided, guided = velocity.chunk(2)
-                velocity = unguided + self._guidance * (guided - unguided)
-            velocity = velocity[:, : latents.shape[1]]  # Some checkpoints also predict a variance.
-            latents = scheduler.step(velocity, timestep, latents, **step_options, return_dict=False)[0]
+            predicted = self._network(state, time, text, self._negative).float()
+            # Some checkpoints also predict a variance.
+            return (guided(predicted, self._guidance) if self._negative else predicted)[:, : state.shape[1]]
+
+        scheduler, vae = self.pipeline.scheduler, self.pipeline.vae
+        if grid := self.resolved.get("clock"):
+            # A clock runs from noise to data, and the noise level the other way. No flow shift is applied.
+            levels = (1 - torch.tensor(grid, dtype=torch.float32)).tolist()
+            field = Counted(lambda state, level: velocity(state, 1000 * latents.new_full((), level)))
+            latents = solve_flow(field, latents, levels, self.resolved["solver"])
+            field.require(self.resolved["steps"])
+        else:
+            scheduler.set_timesteps(self.resolved["steps"], device=self.device)
+            options = self.pipeline.prepare_extra_step_kwargs(sources, 0.0) | {"return_dict": False}
+            for timestep in scheduler.timesteps:
+                latents = scheduler.step(velocity(latents, timestep), timestep, latents, **options)[0]
         images = vae.decode(latents.to(vae.dtype) / vae.config.scaling_factor, return_dict=False)[0]
         finite_text = text.finite & self._negative.finite if self._negative else text.finite
         batch = signed_to_batch(images, conditioning=finite_text, latents=finite_rows(latents))

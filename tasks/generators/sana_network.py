@@ -27,6 +27,13 @@ class Conditioning:
     finite: Tensor
 
 
+def encode_tokens(encoder: Any, rows: list[list[int]], padding: int) -> tuple[Tensor, Tensor]:
+    """Gemma's last hidden states and their mask, padded only to the longest row: it never looks ahead."""
+    ids = torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, rows)), batch_first=True, padding_value=padding)
+    mask = (torch.arange(ids.shape[1]) < torch.tensor(list(map(len, rows)))[:, None]).to(encoder.device)
+    return encoder(ids.to(encoder.device), attention_mask=mask.long(), use_cache=False)[0], mask
+
+
 class SanaNetwork:
     def __init__(self, transformer: Any) -> None:
         self._model = transformer

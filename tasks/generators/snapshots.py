@@ -1,12 +1,11 @@
 """A diffusers pipeline from a snapshot or a single checkpoint, loaded strictly, component by component."""
 
 import json
-import logging
 import re
 from importlib import import_module
-from logging.handlers import BufferingHandler
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import diffusers
 import torch
@@ -15,7 +14,7 @@ from runner.contract.errors import InputError
 from tasks.generators.lora import merge_lora
 from tasks.sampling.schedulers import choose_scheduler
 from tasks.stage import Stage
-from tasks.weights import SUFFIXES, check_keys, from_pretrained, loading
+from tasks.weights import SUFFIXES, Tensors, check_keys, from_pretrained, loading
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 VARIANT = re.compile(r"\.(fp16|bf16)[.-]")
@@ -47,7 +46,7 @@ def load_pipeline(stage: Stage, options: dict[str, Any], device: torch.device) -
                 config = {"config": str(folder), "subfolder": name, "torch_dtype": dtypes[name]}
                 networks[name] = _from_checkpoint(part_class, stage, **config)
             elif part_class and issubclass(part_class, torch.nn.Module):
-                networks[name] = _load_network(part_class, folder / name, dtypes[name])
+                networks[name] = load_network(part_class, folder / name, dtypes[name])
         with loading("model"):
             pipeline = pipeline_class.from_pretrained(folder, local_files_only=True, **networks, **absent)
     pipeline.scheduler = choose_scheduler(pipeline.scheduler, options.get("scheduler", "default"))
@@ -90,7 +89,7 @@ def _part_class(library: str, name: str) -> Any:
         return getattr(import_module(home), name)
 
 
-def _load_network(network_class: Any, folder: Path, dtype: torch.dtype) -> Any:
+def load_network(network_class: Any, folder: Path, dtype: torch.dtype) -> Any:
     options: dict[str, Any] = {"torch_dtype": dtype}
     if variant := next(filter(None, (VARIANT.search(path.name) for path in folder.glob("*"))), None):
         options["variant"] = variant[1]
@@ -100,21 +99,20 @@ def _load_network(network_class: Any, folder: Path, dtype: torch.dtype) -> Any:
 
 
 def _from_checkpoint(loaded_class: Any, stage: Stage, **options: Any) -> Any:
-    """diffusers only logs what it could not use, and leaves what it did not find without values."""
-    log = BufferingHandler(10_000)
-    logging.getLogger("diffusers").addHandler(log)
-    try:
-        with loading("model"):
-            path = stage.asset_file("model", *SUFFIXES)
-            loaded = loaded_class.from_single_file(str(path), local_files_only=True, **options)
-    finally:
-        logging.getLogger("diffusers").removeHandler(log)
-    parts = getattr(loaded, "components", {"transformer": loaded})
-    networks = {name: part for name, part in parts.items() if isinstance(part, torch.nn.Module)}
-    said = [record.getMessage() for record in log.buffer]
-    check_keys(
-        "model",
-        missing=(f"{name}.{key}" for name, n in networks.items() for key, p in n.named_parameters() if p.is_meta),
-        unexpected=(k for text in said if "were not used" in text for k in re.findall(r"\w+(?:\.\w+)+", text)),
-    )
-    return loaded
+    """diffusers converts the keys and then takes whatever fits, so the check goes between the two."""
+    from diffusers.loaders import single_file_model, single_file_utils
+    from diffusers.models.model_loading_utils import load_model_dict_into_meta
+
+    def checked(network: Any, tensors: Tensors, *arguments: Any, **more: Any) -> Any:
+        expected = network.state_dict().keys()
+        check_keys("model", missing=expected - tensors.keys(), unexpected=tensors.keys() - expected)
+        return load_model_dict_into_meta(network, tensors, *arguments, **more)
+
+    with (
+        loading("model"),
+        patch.object(single_file_model, "load_model_dict_into_meta", checked),
+        patch.object(single_file_utils, "load_model_dict_into_meta", checked),
+    ):
+        return loaded_class.from_single_file(
+            str(stage.asset_file("model", *SUFFIXES)), local_files_only=True, **options
+        )

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from pathlib import Path
+from unittest.mock import patch
 
 import lpips
 import torch
@@ -34,7 +35,14 @@ class Lpips(Extractor):
 
     def __call__(self, items: Sequence[Item]) -> torch.Tensor:
         require_side(items, SMALLEST_SIDE[self._net], "LPIPS")
-        return self.by_size(items, lambda first, second: self._model(first / 127.5 - 1, second / 127.5 - 1))
+        is_torchmetrics = self.spec.options.get("normalisation") == "torchmetrics"
+        with patch.object(lpips, "normalize_tensor", _as_torchmetrics if is_torchmetrics else lpips.normalize_tensor):
+            return self.by_size(items, lambda first, second: self._model(first / 127.5 - 1, second / 127.5 - 1))
+
+
+def _as_torchmetrics(features: torch.Tensor) -> torch.Tensor:
+    """Its epsilon is under the root."""
+    return features / (1e-8 + features.float().square().sum(1, keepdim=True)).sqrt()
 
 
 load = Lpips

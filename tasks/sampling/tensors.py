@@ -16,6 +16,12 @@ def draw_noise(sources: list[torch.Generator], shape: tuple[int, ...], device: t
     return torch.stack([torch.randn(shape, generator=source) for source in sources]).to(device)
 
 
+def guided(predictions: torch.Tensor, guidance: float) -> torch.Tensor:
+    """Classifier-free guidance, from a doubled batch with the unconditional rows first."""
+    without, given = predictions.chunk(2)
+    return without + guidance * (given - without)
+
+
 def finite_rows(values: torch.Tensor) -> torch.Tensor:
     return values.isfinite().flatten(1).all(1)
 

@@ -24,7 +24,7 @@ def measured(command, **options):
 
     def watch():
         nonlocal peak
-        while not done.wait(0.5):
+        while not done.wait(0.2):
             try:
                 peak = max(peak, sum(p.memory_full_info().pss for p in psutil.Process().children(recursive=True)))
             except psutil.Error:
@@ -38,12 +38,18 @@ def measured(command, **options):
 
 
 def main():
-    clip = inside.stand_ins("scorer") / "assets" / "clip-wide"
+    clip = inside.stand_ins("scorer") / "clip-wide"
     common = ["--backend=local", "--batch-size=64", f"--asset=clip-b32={clip}"]
     largest = size("SCALE", 100_000, 100_000)
     for total in (largest // 10, largest):
         with tempfile.TemporaryDirectory() as folder:
-            command = [*RUNNER, "score", *two_folders(Path(folder), 32, "png", total // 2), "--metrics=fd_clip", *common]
+            command = [
+                *RUNNER,
+                "score",
+                *two_folders(Path(folder), 32, "png", total // 2),
+                "--metrics=fd_clip",
+                *common,
+            ]
             print(f"score, {total:,} images, 2,048 features: {measured(command)}", end="; ")
             print(f"repeat {timed(command)[0]:.2f} s", flush=True)
     for count in (100, largest * 3 // 10):
@@ -51,5 +57,5 @@ def main():
             Path(folder, "model.py").write_text(TRIVIAL_MODEL)
             Path(folder, "p.txt").write_text("".join(f"{time.time()} {n}\n" for n in range(count)))
             command = [*RUNNER, "run", "--task=sana", "--model=model.py", "--prompts=p.txt", "--size=32"]
-            options = ["--metrics=clip_pixelmodel", "--keep-images=10", f"--asset=clip-b32={clip.with_name('clip-b32')}"]
+            options = ["--metrics=clip_pixelmodel", "--keep-images=10", f"--asset=clip-b32={clip}"]
             print(f"run, {count:,} prompts: {measured([*command, *common[:2], *options], cwd=folder)}", flush=True)

@@ -1,9 +1,11 @@
-"""Small stand-ins for SANA and SD1.5: the real classes and layout, with seeded random weights."""
+"""Small stand-ins for SANA, SD1.5 and FlowSat: the real classes and layout, with seeded random weights."""
 
 import sys
+import zlib
 from pathlib import Path
 
 import diffusers
+import numpy as np
 import torch
 import transformers
 from diffusers.pipelines.stable_diffusion import StableDiffusionSafetyChecker
@@ -24,7 +26,7 @@ def clip_tokenizer():
     return transformers.CLIPTokenizer(vocab={p: i for i, p in enumerate(pieces)}, merges=[], model_max_length=77)
 
 
-def sana(**changes):
+def sana(stages=3, **changes):
     torch.manual_seed(0)
     tokenizer = gemma_tokenizer()
     text = transformers.Gemma2Config(
@@ -37,9 +39,9 @@ def sana(**changes):
         head_dim=16,
         initializer_range=0.2,
     )
-    blocks = ("ResBlock", "ResBlock", "EfficientViTBlock")
-    coder = {"block_types": blocks, "block_out_channels": (16, 16, 16), "layers_per_block": (1, 1, 1)}
-    coder["qkv_multiscales"] = ((), (), (5,))
+    blocks = ("ResBlock",) * (stages - 1) + ("EfficientViTBlock",)
+    coder = {"block_types": blocks, "block_out_channels": (16,) * stages, "layers_per_block": (1,) * stages}
+    coder["qkv_multiscales"] = ((),) * (stages - 1) + ((5,),)
     vae = diffusers.AutoencoderDC(
         latent_channels=4,
         attention_head_dim=8,
@@ -87,6 +89,36 @@ def sd15():
     return diffusers.StableDiffusionPipeline(vae, encoder, tokenizer, unet, scheduler, checker, processor)
 
 
+def drawn(key, shape):
+    """Values that depend on nothing but the key, so that stored vectors outlive changes in the libraries."""
+    values = np.random.RandomState(zlib.crc32(key.encode())).standard_normal(shape)
+    scale = np.prod(shape[1:]) ** -0.5 if len(shape) > 1 else 0.1
+    return torch.tensor(scale * values + (key.endswith("weight") and len(shape) == 1), dtype=torch.float32)
+
+
+def flowsat(folder):
+    """A SANA that compresses 32 times, as the real one does, and a checkpoint under FlowSat's published keys."""
+    base, width = sana(stages=6), 32
+    for network in (base.text_encoder, base.vae):
+        network.load_state_dict({key: drawn(key, value.shape) for key, value in network.state_dict().items()})
+    base.vae.decoder.conv_out.weight.data /= 3
+    base.save_pretrained(folder / "base")
+    shapes = {
+        f"transformer.{key.replace('time_embed.linear', 'time_embed.linear.linear')}": value.shape
+        for key, value in base.transformer.state_dict().items()
+    }
+    layers = {
+        f"external_metadata_encoder.projection.{n}": s for n, s in ((0, (512, 360)), (3, (512, 512)), (6, (width, 512)))
+    }
+    layers |= {f"metadata_embed.layers.{i}.{n}": (width, size) for i in range(7) for n, size in ((0, 256), (2, width))}
+    for name, shape in layers.items():
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[:1]}
+    shapes["metadata_mod.weight"] = (6 * width, width)
+    (folder / "checkpoint").mkdir(exist_ok=True)
+    torch.save({key: drawn(key, shape) for key, shape in shapes.items()}, folder / "checkpoint" / "model_0.pt")
+
+
 if __name__ == "__main__":
     sana().save_pretrained(Path(sys.argv[1], "sana"))
+    flowsat(Path(sys.argv[1], "flowsat"))
     sd15().save_pretrained(Path(sys.argv[1], "sd15"))

@@ -1,5 +1,6 @@
 """Our images against the stock pipelines', from the same noise."""
 
+import re
 import shutil
 
 import diffusers
@@ -114,6 +115,29 @@ def test_the_fast_path_is_as_close_to_float32_as_stock_is(dtype, ours, stand_ins
     assert 0 < fast <= 1.5 * plain
 
 
+@pytest.mark.parametrize("grid", [[0, 0.25, 0.5, 0.75, 1], [0, 0.5, 0.8, 0.95, 1]])
+def test_sana_under_a_clock_is_euler_on_its_noise_levels(grid, ours, stand_ins):
+    pipeline, generator = opened(stand_ins / "sana"), ours(stand_ins / "sana", steps=4, time_grid=grid)
+    pipeline.scheduler = diffusers.FlowMatchEulerDiscreteScheduler(shift=1.0)
+    assert_equal_images(pixels(generator), stock(pipeline, num_inference_steps=4, sigmas=[1.0 - u for u in grid[:-1]]))
+    assert (generator.resolved["clock"], generator.resolved["solver"]) == (grid, "euler")
+
+
+def test_sd15_under_a_clock_is_ddim_at_first_order(ours, stand_ins):
+    pipeline, grid = opened(stand_ins / "sd15"), [0, 1 / 3, 2 / 3, 1]
+    pipeline.scheduler = diffusers.DDIMScheduler(
+        clip_sample=False, set_alpha_to_one=False, timestep_spacing="linspace", **build.SD15_SCHEDULER
+    )
+    pipeline.scheduler.set_timesteps(3)
+    pipeline.scheduler.timesteps, pipeline.scheduler.set_timesteps = (
+        torch.tensor([999, 666, 333]),
+        lambda *_, **__: None,
+    )
+    first_order = pixels(ours(stand_ins / "sd15", time_grid=grid, solver="ddim"))
+    assert_equal_images(first_order, stock(pipeline))
+    assert (pixels(ours(stand_ins / "sd15", time_grid=grid)) != first_order).mean() > 0.05
+
+
 def test_gemma_gets_eager_attention(ours, stand_ins):
     assert ours(stand_ins / "sana").pipeline.text_encoder.config._attn_implementation == "eager"
 
@@ -226,3 +250,66 @@ def test_a_single_sana_checkpoint_replaces_the_transformer(ours, stand_ins, tmp_
     save_file(state, path := tmp_path / "cut.safetensors")
     with pytest.raises(IntegrityError):
         ours(path, assets={"base": stand_ins / "sana"})
+
+
+# The stand-in's keys as the original Stable Diffusion code names them, applied in order.
+UNET_NAMES = [
+    (r"(resnets.\d).norm1", r"\1.in_layers.0"),
+    (r"(resnets.\d).conv1", r"\1.in_layers.2"),
+    (r"(resnets.\d).norm2", r"\1.out_layers.0"),
+    (r"(resnets.\d).conv2", r"\1.out_layers.3"),
+    ("time_emb_proj", "emb_layers.1"),
+    ("conv_shortcut", "skip_connection"),
+    (r"time_embedding.linear_(\d)", lambda m: f"time_embed.{2 * int(m[1]) - 2}"),
+    ("^conv_in", "input_blocks.0.0"),
+    ("^conv_norm_out", "out.0"),
+    ("^conv_out", "out.2"),
+    ("down_blocks.0.downsamplers.0.conv", "input_blocks.2.0.op"),
+    ("up_blocks.0.upsamplers.0", "output_blocks.1.1"),
+    (r"down_blocks.(\d).(\w)\w+.0", lambda m: f"input_blocks.{2 * int(m[1]) + 1}.{int(m[2] == 'a')}"),
+    (r"up_blocks.(\d).(\w)\w+.(\d)", lambda m: f"output_blocks.{2 * int(m[1]) + int(m[3])}.{int(m[2] == 'a')}"),
+    (r"mid_block.(\w)\w+.(\d)", lambda m: f"middle_block.{2 * int(m[2]) + (m[1] == 'a')}"),
+]
+VAE_NAMES = [
+    (r"mid_block.resnets.(\d)", lambda m: f"mid.block_{int(m[1]) + 1}"),
+    ("mid_block.attentions.0", "mid.attn_1"),
+    (r"down_blocks.(\d)", r"down.\1"),
+    (r"up_blocks.(\d)", lambda m: f"up.{1 - int(m[1])}"),
+    ("resnets", "block"),
+    ("samplers.0", "sample"),
+    ("conv_norm_out", "norm_out"),
+    ("group_norm", "norm"),
+    ("to_out.0", "proj_out"),
+    ("to_([qkv])", r"\1"),
+]
+
+
+def test_a_single_sd15_checkpoint_equals_its_snapshot(ours, stand_ins, tmp_path):
+    pipeline, state = opened(stand_ins / "sd15"), {}
+    for network, prefix, renames in (
+        (pipeline.unet, "model.diffusion_model.", UNET_NAMES),
+        (pipeline.vae, "first_stage_model.", VAE_NAMES),
+        (pipeline.text_encoder, "cond_stage_model.transformer.text_model.", [("^text_model.", "")]),
+    ):
+        for key, value in network.state_dict().items():
+            for pattern, name in renames:
+                key = re.sub(pattern, name, key)
+            state[prefix + key] = value[..., None, None] if "attn_1" in key and value.ndim == 2 else value
+    base = {"base": shutil.copytree(stand_ins / "sd15", tmp_path / "b", ignore=shutil.ignore_patterns("*.safetensors"))}
+    torch.save({"state_dict": state}, path := tmp_path / "whole.ckpt")
+    assert_equal_images(pixels(ours(path, assets=base)), pixels(ours(stand_ins / "sd15")))
+    del state["model.diffusion_model.middle_block.1.proj_in.bias"]
+    save_file(state, path := tmp_path / "cut.safetensors")
+    with pytest.raises(IntegrityError, match=r"missing: mid_block.*proj_in.bias"):
+        ours(path, assets=base)
+
+
+def test_any_other_pipeline_runs_with_its_own_defaults(ours, stand_ins, tmp_path):
+    parts = opened(stand_ins / "sd15", safety_checker=None).components
+    parts["scheduler"] = diffusers.LCMScheduler(**build.SD15_SCHEDULER)
+    pipeline = diffusers.LatentConsistencyModelPipeline(**parts, requires_safety_checker=False)
+    pipeline.unet = diffusers.UNet2DConditionModel.from_config(pipeline.unet.config, time_cond_proj_dim=32)
+    pipeline.save_pretrained(tmp_path / "lcm")
+    generator = ours(tmp_path / "lcm", steps=None, guidance=None, size=None)
+    assert (generator.resolved["steps"], generator.resolved["guidance"]) == (4, 8.5)
+    assert_equal_images(pixels(generator), stock(pipeline, num_inference_steps=4, guidance_scale=8.5))

@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import scipy.linalg
 import torch
 from PIL import Image
 from pytorch_fid import fid_score
@@ -41,4 +42,10 @@ for caption, name in zip(captions, generated, strict=True):
     output = clip(**processor(text=caption, images=Image.open(name), truncation=True, return_tensors="pt"))
     scores.append(max(0, 100 * torch.cosine_similarity(output.image_embeds, output.text_embeds).item()))
 
-print(json.dumps({"fid": fid_score.calculate_frechet_distance(*moments), "clip": np.mean(scores)}))
+# Unlike pytorch-fid's own function, the protocol adds no epsilon. The root is taken in the span of the
+# covariances, which leaves its trace alone and saves half a minute.
+mean, covariance, other_mean, other = moments
+span = np.linalg.eigh(covariance + other).eigenvectors[:, -2 * (len(captions) - 1) :]
+root = scipy.linalg.sqrtm(span.T @ covariance @ other @ span)
+fid = np.square(mean - other_mean).sum() + covariance.trace() + other.trace() - 2 * root.real.trace()
+print(json.dumps({"fid": fid, "clip": np.mean(scores)}))

@@ -18,8 +18,10 @@ from safetensors.torch import load_file
 from tokenizers.pre_tokenizers import ByteLevel
 
 from tasks.metrics.packages import import_alone
+from tests.pictures import picture
 
 TOWER = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+T5 = {"d_model": 32, "d_kv": 16, "d_ff": 64, "num_layers": 2, "num_heads": 2}
 
 
 def download(repository, revision, names, folder):
@@ -35,7 +37,7 @@ def inception(path):
     torch.save(state | {key: torch.cat([state[key], state[key][:8] / 2]) for key in ("fc.weight", "fc.bias")}, path)
 
 
-def clip(folder, seed, size=64, patch_size=16):
+def clip(folder, seed, size=64, patch_size=16, vision=TOWER, text=TOWER, width=16):
     torch.manual_seed(seed)
     folder.mkdir(exist_ok=True)
     letters = sorted(ByteLevel.alphabet())
@@ -43,11 +45,15 @@ def clip(folder, seed, size=64, patch_size=16):
     (folder / "vocab.json").write_text(json.dumps({piece: index for index, piece in enumerate(pieces)}))
     (folder / "merges.txt").write_text("#version: 0.2\n")
     tokenizer = transformers.CLIPTokenizerFast(folder / "vocab.json", folder / "merges.txt", model_max_length=77)
-    text = TOWER | {"vocab_size": len(pieces), "bos_token_id": len(pieces) - 2, "eos_token_id": len(pieces) - 1}
-    vision = TOWER | {"image_size": size, "patch_size": patch_size}
-    config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=16)
+    text = text | {"vocab_size": len(pieces), "bos_token_id": len(pieces) - 2, "eos_token_id": len(pieces) - 1}
+    vision = vision | {"image_size": size, "patch_size": patch_size}
+    config = transformers.CLIPConfig(text_config=text, vision_config=vision, projection_dim=width)
     images = transformers.CLIPImageProcessor(size={"shortest_edge": size}, crop_size=size)
-    for part in (transformers.CLIPModel(config), transformers.CLIPProcessor(images, tokenizer)):
+    model, processor = transformers.CLIPModel(config), transformers.CLIPProcessor(images, tokenizer)
+    # Random towers give cosines of one sign. They must be positive to outlive a clamp.
+    if model(**processor(text="a caption", images=picture(0), return_tensors="pt")).logits_per_image < 0:
+        model.text_projection.weight.data.neg_()
+    for part in (model, processor):
         part.save_pretrained(folder)
 
 
@@ -70,14 +76,15 @@ def image_reward(folder, vocabulary):
     torch.save(model.state_dict(), folder / "ImageReward.pt")
 
 
-def clip_flant5(folder, tower):
+def clip_flant5(folder, tower, shape=T5):
     torch.manual_seed(0)
     models = "t2v_metrics.models.vqascore_models"
     model_class = import_alone(
         f"{models}.clip_t5_model", skipping=("t2v_metrics", models)
     ).CLIPT5ForConditionalGeneration
-    config = model_class.config_class(d_model=32, d_kv=16, d_ff=64, num_layers=2, num_heads=2, decoder_start_token_id=0)
-    vision = {"mm_vision_tower": str(tower), "mm_hidden_size": 32, "mm_vision_select_layer": -2}
+    config = model_class.config_class(decoder_start_token_id=0, **shape)
+    seen = transformers.CLIPVisionConfig.from_pretrained(tower).hidden_size
+    vision = {"mm_vision_tower": str(tower), "mm_hidden_size": seen, "mm_vision_select_layer": -2}
     config.update(vision | {"mm_projector_type": "mlp2x_gelu"})
     model = model_class(config)
     model.config.mm_vision_tower = "openai/clip-vit-large-patch14-336"
@@ -95,6 +102,8 @@ def main(root):
     )
     for seed, name in enumerate(("clip-l14", "clip-b32", "clip-b16", "clip-l14-336")):
         clip(assets / name, seed)
+    # As many features as Inception has, for almost no work.
+    clip(root / "clip-wide", 0, size=32, width=2048)
     bert = ["vocab.txt", "tokenizer_config.json"]
     download("google-bert/bert-base-uncased", "86b5e0934494bd15c9632b12f734a8a67f723594", bert, root / "bert")
     image_reward(assets / "image-reward", root / "bert")

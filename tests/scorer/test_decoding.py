@@ -75,7 +75,8 @@ def test_floats_and_extra_bands_are_ambiguous():
         data = tiff(bands, photometric="minisblack", planarconfig="contig")
         with pytest.raises(InputError, match="--bands"):
             decoded(data)
-        assert (decoded(data, bands=(3, 2, 1))[0] == bands[..., [2, 1, 0]]).all()
+    layout = Content("", "", shape=bands.shape, dtype="u1")
+    assert (decode(bands.tobytes(), layout, Decoding(bands=(3, 2, 1)))[0] == bands[..., [2, 1, 0]]).all()
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])

@@ -60,6 +60,7 @@ def test_every_clip_rule(stand_ins, make_stage, images):
         "clip_pixelmodel": 100 * cosines("clip-b32").clip(0).mean(),
         "clip_flowsat": 100 * cosines("clip-b16").mean(),
     }
+    assert 0 not in (expected["clip_original"], expected["clip_pixelmodel"])
     outputs = run_score(make_stage, assets, expected, listed(images, PROMPTS))
     assert {name: metric.value for name, metric in outputs.metrics.items()} == pytest.approx(expected, abs=1e-4)
     assert_same(outputs.metrics["clip"].per_sample, 100 * large, 1e-4)

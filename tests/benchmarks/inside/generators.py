@@ -12,8 +12,9 @@ import torch
 import transformers
 
 from runner.contract.samples import Sample
-from tasks.generators.diffusion import StockPipeline, lay_out
+from tasks.generators.diffusion import lay_out
 from tasks.generators.sana import FastSana
+from tasks.generators.stock_pipeline import StockPipeline
 from tests.generator import stand_ins
 
 DEVICE = torch.device(sys.argv[1])
@@ -39,7 +40,9 @@ class WordPieces:
 
 
 def sana():
-    text = transformers.Gemma2Config(num_hidden_layers=26 if ON_GPU else 1, vocab_size=1000, attn_implementation="eager")
+    text = transformers.Gemma2Config(
+        num_hidden_layers=26 if ON_GPU else 1, vocab_size=1000, attn_implementation="eager"
+    )
     blocks = ("ResBlock",) * 3 + ("EfficientViTBlock",) * 3
     vae = diffusers.AutoencoderDC(
         encoder_layers_per_block=(1,) * 6,
@@ -50,7 +53,9 @@ def sana():
     heads = {"num_attention_heads": 36, "num_cross_attention_heads": 16, "cross_attention_head_dim": 72}
     transformer = diffusers.SanaTransformer2DModel(num_layers=28, cross_attention_dim=1152, sample_size=16, **heads)
     scheduler = diffusers.DPMSolverMultistepScheduler(**stand_ins.SANA_SCHEDULER)
-    pipeline = diffusers.SanaPipeline(stand_ins.gemma_tokenizer(), transformers.Gemma2Model(text), vae, transformer, scheduler)
+    pipeline = diffusers.SanaPipeline(
+        stand_ins.gemma_tokenizer(), transformers.Gemma2Model(text), vae, transformer, scheduler
+    )
     pipeline.__dict__["tokenizer"] = WordPieces(pipeline.tokenizer)
     return pipeline.to(DEVICE, torch.bfloat16 if ON_GPU else torch.float32)
 
@@ -99,14 +104,17 @@ def compare(name, build, generator_class, **arguments):
         pipeline.vae.decoder.compile()
         rates["stock, compiled"] = best_rate(stock, BATCHES[-1:])
         denoiser._compiled_call_impl = pipeline.vae.decoder._compiled_call_impl = None
-    lay_out(pipeline)
+    lay_out(getattr(pipeline, "unet", None), pipeline.vae)
     generator = generator_class(pipeline, {"steps": STEPS, "size": SIZE, "negative_prompt": ""}, DEVICE)
     rates["runner"] = best_rate(ours)
     if ON_GPU:
         generator.compile()
         rates["runner, compiled"] = best_rate(ours, BATCHES[-1:])
     for tool, rate in rates.items():
-        print(f"{name}, {SIZE} px, {STEPS} steps, {tool}: {1000 / rate:.0f} ms an image, {rate / rates['stock']:.2f}×", flush=True)
+        print(
+            f"{name}, {SIZE} px, {STEPS} steps, {tool}: {1000 / rate:.0f} ms an image, {rate / rates['stock']:.2f}×",
+            flush=True,
+        )
 
 
 torch.set_grad_enabled(False)
