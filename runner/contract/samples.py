@@ -56,7 +56,7 @@ class Sample:
     @property
     def category(self) -> str | None:
         category = (self.metadata or {}).get("category")
-        return None if category in (None, "") else str(category)
+        return None if category in (None, "") else str(category).strip().lower()
 
 
 SAMPLE = TypeAdapter(Sample)

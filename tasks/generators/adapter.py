@@ -49,7 +49,7 @@ def users_code(folder: Path) -> Iterator[None]:
         where = f" at {Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
         raise InputError(
             f"Your model failed{where}: {type(error).__name__}: {error}",
-            "The traceback is in stages/generate/log.txt of the run folder. A stage has no network.",
+            "The traceback is in the stage's log.txt, inside the output folder. A stage has no network.",
         ) from error
 
 

@@ -84,9 +84,10 @@ def _sana_takes_fp16(folder: Path) -> bool:
 
 
 def _part_class(library: str, name: str) -> Any:
+    """None for a name that this release has dropped, such as an old tokenizer's, which diffusers then maps."""
     with loading("model"):
         home = library if library in ("diffusers", "transformers") else f"diffusers.pipelines.{library}"
-        return getattr(import_module(home), name)
+        return getattr(import_module(home), name, None)
 
 
 def load_network(network_class: Any, folder: Path, dtype: torch.dtype) -> Any:
