@@ -40,7 +40,14 @@ def test_gc_takes_the_least_recently_used_and_computed_before_downloaded(store, 
     assert [path.exists() for path in (download, recent)] == [True, False]
 
 
+def test_a_folder_of_the_users_own_is_never_taken_for_a_store(cli, home):
+    thesis = entry(home, "code/thesis.py", 10, age=1)
+    assert "RUNNER_HOME" in cli("gc", "--max-size=0", expect=2).stderr
+    assert thesis.exists()
+
+
 def test_gc_spares_a_live_run_and_not_a_killed_one(cli, home):
+    Store().close()
     pack, other = entry(home, "cache/live/g/pack", 1000, age=900), entry(home, "cache/idle/g/pack", 1000, age=1)
     program = (
         "from runner.store import Store; s = Store(); s.hold('cache', 'live'); print(s.scratch(), flush=True); input()"

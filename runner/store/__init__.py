@@ -13,8 +13,12 @@ from pathlib import Path
 from filelock import FileLock
 from platformdirs import user_cache_path
 
-from runner.contract.errors import ResourceError
+from runner.contract.errors import InputError, ResourceError
 from runner.progress import size_text
+
+# Entries by area. What can be computed again goes before what must be downloaded again.
+COMPUTED = ("cache/*/*/*", "prepared/*", "scores/*", "rehearsals/*", "sets/*", "digests/*", "code/*", "downloads/*")
+DOWNLOADED = ("assets/*", "environments/*")
 
 
 def store_root() -> Path:
@@ -26,6 +30,8 @@ class Store:
 
     def __init__(self) -> None:
         self.root = store_root()
+        self._refuse_strangers_folder()
+        (self.root / "locks").mkdir(parents=True, exist_ok=True)
         (self.root / "leases").mkdir(parents=True, exist_ok=True)
         self._lease = self.root / "leases" / uuid.uuid4().hex
         self._held: set[Path] = set()
@@ -35,6 +41,15 @@ class Store:
             self._cleanup.callback(self._lease.with_suffix(".lock").unlink, missing_ok=True)
             self._cleanup.enter_context(FileLock(self._lease.with_suffix(".lock")))
             self._cleanup.callback(self._lease.unlink, missing_ok=True)
+
+    def _refuse_strangers_folder(self) -> None:
+        """`gc` empties these folders, so they must be ours. A store has `locks` before it has any of them."""
+        areas = {pattern.partition("/")[0] for pattern in (*COMPUTED, *DOWNLOADED)} | {"scratch"}
+        taken = sorted(area for area in areas if (self.root / area).exists())
+        if taken and not (self.root / "locks").is_dir():
+            raise InputError(
+                f"RUNNER_HOME is {self.root}, whose folder {taken[0]} is not the runner's.", "Point it at a new folder."
+            )
 
     def hold(self, *parts: str) -> Path:
         """The path of an entry, which need not exist yet. It is now protected, and marked as used."""

@@ -9,11 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from runner.store import Store
-
-# Entries by area. What can be computed again goes before what must be downloaded again.
-COMPUTED = ("cache/*/*/*", "prepared/*", "scores/*", "rehearsals/*", "sets/*", "digests/*", "code/*", "downloads/*")
-DOWNLOADED = ("assets/*", "environments/*")
+from runner.store import COMPUTED, DOWNLOADED, Store
 
 
 @dataclass(frozen=True)

@@ -32,18 +32,26 @@ def require_side(items: Sequence[Item], least: int, metric: str) -> None:
 
 
 def ssim(first: Tensor, second: Tensor) -> Tensor:
-    # Centred, so that float32 loses less when the squared means are taken away.
-    first, second = first - 0.5, second - 0.5
-    maps = torch.cat([first, second, first * first, second * second, first * second], 1)
+    """From the images' sum u and difference v, which need four blurred maps where x and y need five.
+
+    Both of SSIM's factors then have one form: (u − v + 2C) / (u + v + 2C), of squared means or of variances.
+    """
+    # The sum is centred, so that float32 loses less when the squared means are taken away.
+    pair = F.pad(torch.cat([(first + second).sub_(1), first - second], 1), [RADIUS] * 4, mode="reflect")
+    maps = torch.cat([pair, pair * pair], 1).contiguous(memory_format=torch.channels_last)
     taps = torch.exp(-0.5 * (torch.arange(-RADIUS, RADIUS + 1, device=maps.device, dtype=maps.dtype) / SIGMA) ** 2)
     window = (taps / taps.sum()).expand(maps.shape[1], 1, 1, -1)
-    maps = F.pad(maps, [RADIUS] * 4, mode="reflect").contiguous(memory_format=torch.channels_last)
     maps = F.conv2d(F.conv2d(maps, window, groups=len(window)), window.mT, groups=len(window))
-    mean_1, mean_2, square_1, square_2, product = maps.contiguous().chunk(5, 1)
-    variances = (square_1 - mean_1**2).clamp_(min=0) + (square_2 - mean_2**2).clamp_(min=0)
-    structure = (2 * (product - mean_1 * mean_2) + C2) / (variances + C2)
-    mean_1, mean_2 = mean_1 + 0.5, mean_2 + 0.5
-    return (structure * (2 * mean_1 * mean_2 + C1) / (mean_1**2 + mean_2**2 + C1)).mean((1, 2, 3))
+    means, squares = maps.contiguous().chunk(2, 1)
+    variances = squares.addcmul_(means, means, value=-1).clamp_(min=0)
+    means[:, : first.shape[1]] += 1
+    return _factor(means.square_(), C1).mul_(_factor(variances, C2)).mean((1, 2, 3))
+
+
+def _factor(moments: Tensor, constant: float) -> Tensor:
+    of_sum, of_difference = moments.chunk(2, 1)
+    of_sum += 2 * constant
+    return (of_sum - of_difference).div_(of_sum.add_(of_difference))
 
 
 load = Ssim

@@ -142,6 +142,7 @@ def test_gemma_gets_eager_attention(ours, stand_ins):
     assert ours(stand_ins / "sana").pipeline.text_encoder.config._attn_implementation == "eager"
 
 
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
 def test_compiled_images_are_the_same_and_the_compilation_is_kept(ours, stand_ins, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path / "inductor"))
     # The decoder is compiled by the same call, and would only add a minute.
