@@ -9,15 +9,33 @@ from typing import Annotated
 
 import typer
 
-from runner.cli import assets, clock, collect, doctor, gc, images, listing, measure, run, score
+from runner.cli import (
+    assets,
+    baseline,
+    clock,
+    collect,
+    compare,
+    doctor,
+    gc,
+    images,
+    listing,
+    measure,
+    report,
+    run,
+    score,
+)
 from runner.cli.flags import new_app
 from runner.contract.errors import InputError, ResourceError, RunnerError
+from runner.text import printable
 
 INTERRUPTED = 130
 
 app = new_app("Evaluate generative models in pinned, isolated environments.")
 app.command("run", add_help_option=False, context_settings=run.PASS_ARGUMENTS_ON)(run.choose_task)
 app.command("score")(score.score)
+app.command("compare")(compare.compare)
+app.command("baseline")(baseline.baseline)
+app.command("report")(report.report)
 app.command("collect")(collect.collect)
 app.command("measure")(measure.measure)
 app.command("clock")(clock.clock)
@@ -62,5 +80,5 @@ def main() -> None:
 
 
 def _fail(error: RunnerError) -> None:
-    print(f"Error: {error.cause}\n{error.remedy}", file=sys.stderr)
+    print(printable(f"Error: {error.cause}\n{error.remedy}"), file=sys.stderr)
     sys.exit(error.exit_code)

@@ -1,15 +1,16 @@
 """Tables for the terminal. Cells are plain text, whatever a prompt or file name holds."""
 
 import json
-import re
 import sys
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from runner.results import Estimate, Evaluation
+from runner.text import interval_text, number, printable
 
-CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
+if TYPE_CHECKING:
+    from runner.results import Evaluation
+
+__all__ = ["number", "show_evaluation", "show_json", "show_table"]
 
 
 def show_json(value: object) -> None:
@@ -23,30 +24,24 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
 
     table = Table(box=None, pad_edge=False)
     for title in header:
-        table.add_column(Text(title), overflow="fold")
+        table.add_column(Text(printable(title)), overflow="fold")
     for row in rows:
-        table.add_row(*(Text(CONTROL.sub("?", str(cell))) for cell in row))
+        table.add_row(*(Text(printable(cell)) for cell in row))
     console = Console(width=None if sys.stdout.isatty() else 1000, highlight=False)
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def number(value: float) -> str:
-    return f"{value:.2f}" if abs(value) >= 10 else f"{value:.4f}" if abs(value) >= 0.01 or not value else f"{value:.3g}"
-
-
-def _interval(estimate: "Estimate") -> str:
-    return " to ".join(map(number, estimate.ci95)) if estimate.ci95 else "-"
-
-
 def show_evaluation(evaluation: "Evaluation", *, as_json: bool) -> None:
+    from runner.report.remarks import run_remarks
+
     if as_json:
         print(evaluation.model_dump_json(indent=2))
         return
     names, figures = list(evaluation.metrics), [row for row in evaluation.published if row.values]
     rows: list[list[object]] = [
-        [name, number(metric.value) + "*" * (not metric.comparable), _interval(metric), metric.count or "?"]
+        [name, number(metric.value) + "*" * (not metric.comparable), interval_text(metric.ci95), metric.count or "?"]
         + [metric.direction, metric.summary]
         + [(figure.values or {}).get(name, "-") for figure in figures]
         for name, metric in evaluation.metrics.items()
@@ -74,25 +69,6 @@ def show_evaluation(evaluation: "Evaluation", *, as_json: bool) -> None:
             cells = ([key, *(number(v[n]) if n in v else "-" for n in names)] for key, v in breakdown.items())
             show_table([title, *names], cells)
     print()
-    for remark in _remarks(evaluation):
-        print(CONTROL.sub("?", remark))
-
-
-def _remarks(evaluation: "Evaluation") -> Iterable[str]:
-    counts = evaluation.counts
-    for name, metric in evaluation.metrics.items():
-        if (limit := metric.details.get("extrapolated")) is not None:
-            yield f"{name} extrapolated to unlimited samples: {number(limit)}"
-    for warning in evaluation.warnings:
-        yield f"* {warning}"
-    for row in evaluation.published:
-        if row.differs:
-            yield f"Not shown from {row.label}: {'; '.join(row.differs)}."
-        yield from (f"{row.label}: {note}" for note in row.notes)
-    for name, value in evaluation.extra.items():
-        yield f"{name}: {value}"
-    if counts.skipped_files:
-        yield f"Skipped {counts.skipped_files:,} hidden or non-image files."
-    if counts.converted:
-        yield f"Converted: {', '.join(f'{kind} {count:,}' for kind, count in counts.converted.items())}."
-    yield f"Protocol {evaluation.protocol_hash[:12]}. Results are in {evaluation.folder}"
+    for remark in run_remarks(evaluation):
+        print(printable(remark))
+    print(printable(f"Protocol {evaluation.protocol_hash[:12]}. Results are in {evaluation.folder}"))

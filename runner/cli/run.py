@@ -7,18 +7,21 @@ from typing import Annotated, Any
 
 import typer
 
+from runner.cli.compare import show_comparison
 from runner.cli.display import show_evaluation, show_json, show_table
 from runner.cli.flags import AsJson, new_app, with_flags
 from runner.contract.errors import InputError
 from runner.options import Generating, Scoring, Setup, flag_name
 
 PASS_ARGUMENTS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
+SWEEPS = "A list of values, such as --steps 4,8,20, runs each and compares them."
 TaskName = Annotated[str, typer.Option("--task", metavar="NAME", help="One of `runner tasks`, or a manifest's path.")]
 
 
 def choose_task(context: typer.Context, task: TaskName = "") -> None:
     """Generate a task's samples and score them."""
     from runner.catalog import load_task
+    from runner.running.sweeps import sweepable
     from runner.running.task_options import SelfMeasuring, option_group
 
     manifest = load_task(task) if task else None
@@ -28,7 +31,8 @@ def choose_task(context: typer.Context, task: TaskName = "") -> None:
         f"{manifest.summary}." if manifest else "Generate and score. With --task, --help shows that task's options."
     )
     app = new_app()
-    app.command(help=summary)(with_flags(*groups, Setup, defaults=manifest.defaults if manifest else {})(run))
+    defaults, lists = (manifest.defaults, sweepable(manifest)) if manifest else ({}, [])
+    app.command(help=f"{summary} {SWEEPS}")(with_flags(*groups, Setup, defaults=defaults, lists=lists)(run))
     arguments = ["--task", task, *_respelled(context.args, manifest.aliases)] if manifest else context.args
     app(arguments, prog_name="runner run")
 
@@ -50,10 +54,20 @@ def run(
 ) -> None:
     from runner import running
     from runner.catalog import load_task
-    from runner.running import preview
+    from runner.running import preview, sweeps
 
     if export_samples and load_task(task).measures:
         raise InputError(f"The task {task} has no sample list: its model decides the examples.", "Run it instead.")
+    planned = sweeps.variants(task, options)
+    if len(planned) > 1:
+        if export_samples:
+            raise InputError("--export-samples writes the list of one run.", "Give each option one value.")
+        if dry_run:
+            _show_previews({label: preview.dry_run(task, **chosen) for label, chosen in planned.items()}, as_json)
+        else:
+            show_comparison(sweeps.sweep(task, output=output, **options), "json" if as_json else "table")
+        return
+    [options] = planned.values()
     if export_samples:
         count = preview.export_samples(task, export_samples, **options)
         show_json({"samples": count}) if as_json else print(f"Wrote {count:,} samples to {export_samples}")
@@ -61,6 +75,15 @@ def run(
         (show_json if as_json else _show_preview)(preview.dry_run(task, **options))
     else:
         show_evaluation(running.run(task, output=output, **options), as_json=as_json)
+
+
+def _show_previews(previews: dict[str, dict[str, Any]], as_json: bool) -> None:
+    if as_json:
+        show_json(previews)
+        return
+    for label, preview in previews.items():
+        print(f"Run {label}")
+        _show_preview(preview)
 
 
 def _show_preview(preview: dict[str, Any]) -> None:

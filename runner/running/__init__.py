@@ -10,6 +10,7 @@ from runner.catalog import load_task
 from runner.contract.stages import IMAGES_NAME
 from runner.digests import digest_json
 from runner.progress import say
+from runner.report import SOURCES_NAME, add_report
 from runner.results import DroppedSample, Evaluation
 from runner.results.folder import Plan, RunFolder
 from runner.running.generation import Generated, Generation
@@ -41,6 +42,7 @@ def run(task: str | Path, *, output: str | Path | None = None, **options: Any) -
         with folder.claim(plan):
             if folder.is_finished:
                 say(f"{folder.path} holds this run already; this is its result.")
+                add_report(folder.path, job.finished_images)
             else:
                 _evaluate(job, generation, folder)
         return folder.result()
@@ -70,7 +72,17 @@ def _evaluate(job: Job, generation: Generation, folder: RunFolder) -> None:
     files = [] if job.finished_images else [str(sample.image) for sample in generated.images.samples]
     kept = files[: job.generating.keep_images]
     folder.finish(evaluation, _with_images(rows, kept))
-    for name in files[len(kept) :]:
+    try:
+        # Before any image goes, so that the report shows the best and worst of them all.
+        add_report(folder.path, generated.images if len(kept) < generated.images.count else None)
+    finally:
+        _tidy(folder, files[len(kept) :])
+
+
+def _tidy(folder: RunFolder, unwanted: list[str]) -> None:
+    if unwanted:
+        (folder.path / SOURCES_NAME).unlink(missing_ok=True)
+    for name in unwanted:
         for images in (IMAGES_NAME, REFERENCE_NAME):
             (folder.path / images / name).unlink(missing_ok=True)
     for batches in folder.path.glob("stages/generate/**/batches"):

@@ -12,6 +12,7 @@ from runner.contract.samples import Sample, write_samples
 from runner.contract.stages import IMAGES_NAME, GenerateOutputs, GenerateSettings
 from runner.results.folder import RunFolder
 from runner.running.job import DEFAULT_SIZE, Job
+from runner.running.references import KeptReference
 from runner.session import mounted
 from runner.sets.model import ImageSet
 from runner.sets.runs import REFERENCE_NAME, list_described
@@ -82,9 +83,13 @@ class Generation:
         environment, assets = job.model.environment(session), job.model.assets(session)
         # By where their images end up: the folder in the stage's output, the samples, and the options that change.
         requests: dict[str, tuple[str, list[Sample], dict[str, Any]]] = {IMAGES_NAME: ("", job.samples, {})}
+        kept = None
         if job.reference_options and job.scorer.selection.needs_reference:
             requests[REFERENCE_NAME] = (REFERENCE_NAME, job.samples, job.reference_options)
+            kept = KeptReference(session, [self.plan(), self._settings(job.reference_options).options])
+            kept.restore(stage / REFERENCE_NAME)
         results: dict[str, Result] = {}
+        finished: dict[str, float] = {}
         # A user's code gets a cache of its own, so that it cannot spoil another model's.
         own_code = assets["model"].digest if any(f.endswith(".py") for a in assets.values() for f in a.files) else None
         with session.worker(environment, stage, assets, cache_key=own_code) as worker:
@@ -99,6 +104,7 @@ class Generation:
                     samples={"samples": Path("output", subfolder, "samples.jsonl").as_posix()},
                 )
                 results[name] = worker.ask(request, subfolder)
+                finished[name] = time.monotonic()
         outputs = {name: GenerateOutputs.model_validate(result.outputs) for name, result in results.items()}
         broken = {drop.id: drop for made in outputs.values() for drop in made.dropped}
         sets = {}
@@ -106,6 +112,9 @@ class Generation:
             _move(stage / subfolder / IMAGES_NAME, folder.path / name)
             sets[name] = self._list(folder.path / name, [s for s in samples if s.id not in broken])
         provenance = session.provenance(environment, results[IMAGES_NAME], time.monotonic() - started)
+        if kept:
+            kept.keep(stage / REFERENCE_NAME, folder.path / REFERENCE_NAME)
+            provenance["reference_seconds"] = round(finished[REFERENCE_NAME] - finished[IMAGES_NAME], 2)
         return Generated(
             sets[IMAGES_NAME],
             sets.get(REFERENCE_NAME),

@@ -19,6 +19,7 @@ from runner.contract.messages import Request
 from runner.digests import digest_json
 from runner.options import Setup, refuse_unknown, take
 from runner.progress import say
+from runner.report import add_report
 from runner.results import Counts, Evaluation, Metric
 from runner.results.folder import Plan, RunFolder
 from runner.running import _default_folder
@@ -104,6 +105,7 @@ def run(task: str, output: str | Path | None, options: dict[str, Any]) -> Evalua
                 outputs, provenance = job.measure(folder.stage("generate"))
                 folder.finish(_evaluation(job, outputs, provenance), _rows(job, outputs))
                 shutil.rmtree(folder.stage("generate") / "batches", ignore_errors=True)
+            add_report(folder.path)
         return folder.result()
 
 

@@ -12,6 +12,7 @@ from runner.contract.files import atomic
 from runner.contract.stages import STATISTICS_NAME
 from runner.digests import digest_json
 from runner.options import Scoring, Setup, refuse_unknown, take
+from runner.report import add_report
 from runner.results import Evaluation
 from runner.results.folder import Plan, RunFolder
 from runner.scoring.scorer import Scorer
@@ -102,4 +103,5 @@ def _score_once(
     with output.claim(plan):
         if not output.is_finished:
             output.copy_from(stored)
+        add_report(output.path, ours)
     return output

@@ -2,36 +2,102 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import NormalDist
 
 import numpy as np
-from scipy.special import stdtrit
+from numpy.typing import ArrayLike, NDArray
+
+TAIL = 0.025
+MANY_DEGREES = 2000
+
+
+def student_quantile(degrees: int, tail: float) -> float:
+    """With many degrees a series in 1/degrees is right to 8 digits, which spares a large comparison SciPy's import."""
+    if degrees < MANY_DEGREES:
+        from scipy.special import stdtrit
+
+        return float(stdtrit(degrees, 1 - tail))
+    z = NormalDist().inv_cdf(1 - tail)
+    return z + (z**3 + z) / (4 * degrees) + (5 * z**5 + 16 * z**3 + 3 * z) / (96 * degrees**2)
 
 
 @dataclass(frozen=True)
 class Spread:
-    """The standard error of a mean, and the degrees of freedom behind it."""
+    """The standard error of a mean or a difference, and the degrees of freedom behind it."""
 
     error: float
     degrees: int
+    # The part of the variance that more samples do not shrink.
+    extra_variance: float = 0
 
-    def margin(self, tail: float = 0.025) -> float:
-        return float(stdtrit(self.degrees, 1 - tail)) * self.error
+    def margin(self, tail: float = TAIL) -> float:
+        return student_quantile(self.degrees, tail) * self.error
+
+    def with_more_samples(self, factor: float) -> "Spread":
+        variance = max(self.error**2 - self.extra_variance, 0) / factor + self.extra_variance
+        return Spread(variance**0.5, int((self.degrees + 1) * factor) - 1, self.extra_variance)
 
 
-def spread(values: Sequence[float], groups: Sequence[str], extra_variance: float = 0) -> Spread | None:
+@dataclass(frozen=True)
+class Observed:
+    """One run's number for each sample, NaN or None where it has none, and each sample's group."""
+
+    values: ArrayLike | Sequence[float | None]
+    groups: ArrayLike
+    extra_variance: float = 0
+
+
+def group_numbers(*runs: Sequence[str]) -> list[NDArray[np.intp]]:
+    """A number for each sample's group, the same in all of the runs."""
+    numbers: dict[str, int] = {}
+    return [np.array([numbers.setdefault(group, len(numbers)) for group in groups], np.intp) for groups in runs]
+
+
+def spread(values: Sequence[float | None], groups: Sequence[str], extra_variance: float = 0) -> Spread | None:
     """Samples of one group (a prompt, a place) are not independent, so the groups are the units."""
-    index: dict[str, int] = {}
-    members = [index.setdefault(group, len(index)) for group in groups]
-    if (count := len(index)) < 2:
+    shares, count = _shares(Observed(values, group_numbers(groups)[0]), len(groups))
+    return Spread((float(shares @ shares) + extra_variance) ** 0.5, count - 1, extra_variance) if count > 1 else None
+
+
+def difference_spread(first: Observed, second: Observed, *, same_subsets: bool = False) -> Spread | None:
+    """What a group does to both runs cancels. So this is the paired error, the unpaired one, and all between.
+
+    `same_subsets`: the estimator drew the same samples from both runs, so that its own noise cancels as theirs does.
+    """
+    size = np.size(first.groups) + np.size(second.groups)
+    (ours, our_count), (theirs, their_count) = _shares(first, size), _shares(second, size)
+    if (count := min(our_count, their_count)) < 2:
         return None
-    sums = np.bincount(members, np.asarray(values) - np.mean(values))
-    variance = count / (count - 1) * float(sums @ sums) / len(values) ** 2
-    return Spread((variance + extra_variance) ** 0.5, count - 1)
+    variance, extra = float(np.square(theirs - ours).sum()), first.extra_variance + second.extra_variance
+    if same_subsets and (unpaired := float(np.square(ours).sum() + np.square(theirs).sum())):
+        extra *= variance / unpaired
+    return Spread((variance + extra) ** 0.5, count - 1, extra)
 
 
 def interval(
-    centre: float, values: Sequence[float | None], groups: Sequence[str], extra_variance: float = 0
+    centre: float,
+    values: Sequence[float | None],
+    groups: Sequence[str],
+    extra_variance: float = 0,
+    *,
+    skewed: bool = False,
 ) -> tuple[float, float] | None:
-    known = [(value, group) for value, group in zip(values, groups, strict=True) if value is not None]
-    found = spread([value for value, _ in known], [group for _, group in known], extra_variance)
-    return None if found is None else (centre - found.margin(), centre + found.margin())
+    """Student's interval. `skewed` lengthens it on the side of the long tail, which influence values have."""
+    if (found := spread(values, groups, extra_variance)) is None:
+        return None
+    margin, lean = found.margin(), 0.0
+    if skewed and found.error:
+        # The first Cornish-Fisher term of the t statistic.
+        shares, _ = _shares(Observed(values, group_numbers(groups)[0]), len(groups))
+        lean = float(np.sum((shares / found.error) ** 3)) * (2 * (margin / found.error) ** 2 + 1) / 6 * found.error
+    return centre - margin + min(lean, 0), centre + margin + max(lean, 0)
+
+
+def _shares(observed: Observed, size: int) -> tuple[NDArray[np.float64], int]:
+    """Each group's share of the error of the mean, whose squares add up to its variance; and how many groups count."""
+    values = np.asarray(observed.values, np.float64)
+    known = ~np.isnan(values)
+    values, members = values[known], np.asarray(observed.groups, np.intp)[known]
+    if (count := int(np.count_nonzero(np.bincount(members)))) < 2:
+        return np.zeros(size), count
+    return np.bincount(members, values - values.mean(), size) * ((count / (count - 1)) ** 0.5 / len(values)), count

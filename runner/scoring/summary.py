@@ -88,7 +88,9 @@ def _metric(scorer: Scorer, name: str, measured: Measured, samples: list[Sample]
     entry, count, ci95 = scorer.selection.metrics[name], counts.scored, None
     if measured.per_sample:
         groups = [sample.cluster for sample in samples]
-        ci95 = interval(measured.value, measured.per_sample, groups, measured.extra_variance)
+        ci95 = interval(
+            measured.value, measured.per_sample, groups, measured.extra_variance, skewed=measured.is_influence
+        )
         count = len(samples) - measured.per_sample.count(None)
     if count and samples and not entry.pooled:
         count = round(count / (1 + max(sample.repeat for sample in samples)))
