@@ -8,7 +8,7 @@ import pytest
 
 from runner.assets import Assets
 from runner.assets.selection import select
-from runner.assets.sources import source_from_origin
+from runner.assets.sources import checkpoint_from_text, source_from_origin
 from runner.catalog import builtin_catalog
 from runner.catalog.models import AssetSource
 from runner.contract.errors import InputError, IntegrityError
@@ -153,3 +153,15 @@ def test_one_set_of_weights_is_taken_from_a_snapshot():
 def test_every_origin_in_a_message_can_be_fetched_by_that_name():
     for source in builtin_catalog().assets.values():
         assert source_from_origin(source.origin).origin == source.origin
+
+
+def test_a_checkpoint_is_found_under_the_first_customary_name(cli, hub, store, tmp_path):
+    files = {"model.pt": b"later", "model.safetensors": b"weights", "optimizer.bin": b"other"}
+    commit = hub.publish("lab/sat", files)
+    for text, fetched in (("lab/sat", "model.safetensors"), (f"lab/sat@{commit}:model.pt", "model.pt")):
+        cli("assets", "fetch", checkpoint_from_text(text).origin)
+        assert hub.downloads.pop() == fetched and not hub.downloads
+    (tmp_path / "step-9").mkdir()
+    for name, data in files.items():
+        (tmp_path / "step-9" / name).write_bytes(data)
+    assert Assets(store, {"c": checkpoint_from_text("step-9")}, Fetching()).require(["c"])["c"].digest == WEIGHTS
