@@ -51,6 +51,7 @@ class PrepareSettings(Message):
 
     square: int | None = None
     decoding: Decoding = Field(default_factory=Decoding)
+    listed_after: float = Field(0, description="A time before the host took the digests.")
     workers: int | None = None
 
 

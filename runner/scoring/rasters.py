@@ -23,7 +23,7 @@ def prepare(session: Session, images: ImageSet, settings: PrepareSettings) -> Im
     if not rasters:
         return images
     environment = session.environment("geo")
-    rule = settings.model_dump(exclude={"workers"})
+    rule = settings.model_dump(include={"square", "decoding"})
     folder = session.cached("prepared", [rule, session.backend.identity(environment), session.code[0]])
     folder.mkdir(exist_ok=True)
     errors: dict[str, str] = {}
@@ -62,7 +62,9 @@ def _run_stage(session: Session, rasters: ImageSet, settings: PrepareSettings, f
     output = session.store.hold("scores", f"prepare-{uuid.uuid4().hex[:12]}")
     write_samples(output / "rasters.jsonl", rasters.as_mounted("rasters"))
     request = Request(
-        entry="tasks.geo.prepare", settings=settings.model_dump(), samples={"rasters": "output/rasters.jsonl"}
+        entry="tasks.geo.prepare",
+        settings=settings.model_dump() | {"listed_after": session.store.opened},
+        samples={"rasters": "output/rasters.jsonl"},
     )
     try:
         with session.worker(environment, output, {}, rasters.mounts("rasters")) as worker:

@@ -5,6 +5,7 @@ The store's unit is the entry: a file or folder that is used, protected and remo
 
 import os
 import shutil
+import time
 import uuid
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -29,7 +30,7 @@ class Store:
     """One process's access to the store. What it holds is safe from `runner gc` until it closes."""
 
     def __init__(self) -> None:
-        self.root = store_root()
+        self.root, self.opened = store_root(), time.time()
         self._refuse_strangers_folder()
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
         (self.root / "leases").mkdir(parents=True, exist_ok=True)

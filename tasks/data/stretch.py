@@ -15,6 +15,7 @@ PERCENTILES = (2.0, 98.0)
 NEAR_BLACK = 16384
 # Work on large bands goes block by block, which keeps it in the processor's cache.
 BLOCK_VALUES = 1 << 17
+SAMPLE_STRIDE = 251
 
 
 def choose_bands(count: int, decoding: Decoding) -> tuple[int, ...]:
@@ -64,23 +65,27 @@ def _whole_range(bands: Band, valid: NDArray[np.bool_] | None) -> tuple[float, f
 
 
 def percentiles(band: Band, valid: NDArray[np.bool_] | None = None) -> tuple[float, float]:
-    """NumPy's 2nd and 98th percentiles of the band as float32. 16-bit data is counted instead of sorted."""
-    if not _is_16_bit(band):
-        values = (band if valid is None else band[valid]).astype(np.float32)
-        low, high = (float(np.percentile(values, share, overwrite_input=True)) for share in PERCENTILES)
-        return low, high
-    counts = np.zeros(1 << 16, np.int64)
-    for rows in _blocks(band):
-        found = np.bincount(band[rows].ravel() if valid is None else band[rows][valid[rows]])
-        counts[: len(found)] += found
-    ranks = np.cumsum(counts)
+    """NumPy's 2nd and 98th percentiles of the band as float32."""
+    values = band if valid is None else band[valid][:, None]
+    sample = np.sort(values.flat[::SAMPLE_STRIDE])
+    low, high = (_percentile(values, share, sample) for share in PERCENTILES)
+    return low, high
 
-    def at(share: float) -> float:
-        position = (ranks[-1] - 1) * share / 100
-        neighbours = np.searchsorted(ranks, [np.floor(position), np.ceil(position)], "right").astype(np.float32)
-        return float(np.quantile(neighbours, float(position % 1)))
 
-    return at(PERCENTILES[0]), at(PERCENTILES[1])
+def _percentile(values: Band, share: float, sample: Band) -> float:
+    """Exact, from only the tail that holds it. The sample says where to cut, and a wrong cut is noticed."""
+    position = (values.size - 1) * share / 100
+    ranks, is_low = np.array([np.floor(position), np.ceil(position)], np.intp), share < 50
+    cut = sample[len(sample) // 20 if is_low else -1 - len(sample) // 20]
+    blocks = (values[rows] for rows in _blocks(values))
+    tail = np.concatenate([block[block <= cut if is_low else block >= cut] for block in blocks])
+    in_tail = ranks if is_low else ranks - (values.size - len(tail))
+    if in_tail[0] >= 0 and in_tail[1] < len(tail):
+        ranks = in_tail
+    else:
+        tail = values.flatten()
+    tail.partition(ranks)
+    return float(np.quantile(tail[ranks].astype(np.float32), float(position % 1)))
 
 
 def to_bytes(band: Band, low: float, high: float, *, truncate: bool = False) -> NDArray[np.uint8]:

@@ -31,6 +31,7 @@ GDAL = {
 }
 # Scenes above this take turns, so that memory does not grow with the number of processes.
 LARGE_PIXELS = 40_000_000
+CLOCK_SLACK_SECONDS = 2
 
 _turn_for_large: AbstractContextManager[Any] = nullcontext()
 
@@ -64,7 +65,7 @@ def prepare_one(settings: PrepareSettings, folder: Path, sample: Sample) -> str 
     with ExitStack() as stack:
         try:
             stack.enter_context(rasterio.Env(**GDAL))
-            raster = _open(sample.content, stack)
+            raster = _open(sample.content, settings.listed_after, stack)
             check_size(raster.width, raster.height)
             if raster.width * raster.height > LARGE_PIXELS:
                 stack.enter_context(_turn_for_large)
@@ -85,9 +86,11 @@ def prepare_one(settings: PrepareSettings, folder: Path, sample: Sample) -> str 
     return None
 
 
-def _open(content: Content, stack: ExitStack) -> Any:
+def _open(content: Content, listed_after: float, stack: ExitStack) -> Any:
     if content.size is None:
-        check_unchanged(content, digest_file(content.file))
+        # Hashing takes a fifth of the time, so it is repeated only for a file that may have changed since.
+        if Path(content.file).stat().st_ctime > listed_after - CLOCK_SLACK_SECONDS:
+            check_unchanged(content, digest_file(content.file))
         path = content.file
     else:
         path = stack.enter_context(rasterio.MemoryFile(read_bytes(content))).name

@@ -26,9 +26,9 @@ def flowsat(raster: Any, side: int) -> tuple[Image.Image, str]:
         if band.dtype != np.uint8:
             # The percentiles are of the whole band, and only the square needs stretching.
             pixels = to_bytes(pixels, *((0, 1) if is_unit_float else percentiles(band)), truncate=True)
-        channels.append(Image.fromarray(pixels).resize((side, side), Image.Resampling.BILINEAR))
+        channels.append(Image.fromarray(pixels))
     treatment = "8_bit" if bands.dtype == np.uint8 else "unit_float" if is_unit_float else "stretch"
-    return Image.merge("RGB", channels * (3 // len(channels))), treatment
+    return _merged(channels).resize((side, side), Image.Resampling.BILINEAR), treatment
 
 
 def general(raster: Any, decoding: Decoding) -> tuple[Image.Image | None, str]:
@@ -58,4 +58,8 @@ def general(raster: Any, decoding: Decoding) -> tuple[Image.Image | None, str]:
     channels = [Image.fromarray(band) for band in scaled_bands(bands, decoding, valid)]
     del bands, valid  # A large scene needs their memory for the merged picture.
     treatment = "8_bit" if is_bytes else "stretch" if decoding.stretch else "16_bit"
-    return Image.merge("RGB", channels * (3 // len(channels))), treatment
+    return _merged(channels), treatment
+
+
+def _merged(channels: list[Image.Image]) -> Image.Image:
+    return Image.merge("RGB", channels * (3 // len(channels)))

@@ -20,14 +20,14 @@ from runner.sets import open_set
 from runner.store import Store
 rule = PrepareSettings(square=512 if sys.argv[2] == "flowsat" else None, decoding=Decoding(stretch="percentile"))
 with contextlib.closing(Store()) as store:
-    done = prepare(Session(store, Setup(no_cache=True)), open_set(store, pathlib.Path(sys.argv[1])), rule)
+    done = prepare(Session(store, Setup(backend="local", no_cache=True)), open_set(store, pathlib.Path(sys.argv[1])), rule)
 assert done.prepared == {"stretch": done.count}, done
 """
 
 
 def main():
     geo = {"env": inside.variables("geo")}
-    script, count = [inside.python_of("geo"), SCRIPT], size("SCENES", 48, 400)
+    script, count = [inside.python_of("geo"), SCRIPT], size("SCENES", 120, 400)
     for compression in ("none", "lzw"):
         with tempfile.TemporaryDirectory() as folder:
             timed([*script, "write", folder, count, 2400, compression], **geo)

@@ -1,4 +1,5 @@
 import hashlib
+import time
 import zipfile
 
 import numpy as np
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from rasterio.enums import ColorInterp
 
-from runner.contract.errors import InputError
+from runner.contract.errors import InputError, IntegrityError
 from runner.contract.samples import Content, Sample
 from runner.contract.stages import Decoding, PrepareSettings
 from runner.digests import digest_file
@@ -42,8 +43,8 @@ def test_reference_pixels_equal_upstreams(stand_ins, tmp_path):
     assert treatments == {"8_bit", "unit_float", "stretch"}
 
 
-@given(st.integers(1, 60), st.integers(1, 60), st.sampled_from([2, 300, 2048, 65536]), st.integers(0, 99))
-def test_counting_gives_numpys_percentiles_and_bytes(height, width, top, seed):
+@given(st.integers(1, 300), st.integers(1, 300), st.sampled_from([2, 300, 2048, 65536]), st.integers(0, 99))
+def test_percentiles_and_bytes_are_numpys(height, width, top, seed):
     band = np.random.default_rng(seed).integers(0, top, (height, width)).astype(np.uint16)
     low, high = (np.percentile(band.astype(np.float32), share) for share in (2.0, 98.0))
     assert percentiles(band) == (low, high)
@@ -88,6 +89,19 @@ def test_what_rasterio_cannot_read_is_dropped_and_never_left_to_pillow(tmp_path)
     reasons = [prepared(tmp_path, tmp_path / f"{name}.tif", square=32) for name in ("cut", "gif", "vrt", "nan")]
     assert "failed" in reasons[0]
     assert reasons[1:] == ["not a TIFF, JPEG or PNG file"] * 2 + ["it holds NaN or infinity"]
+
+
+def test_a_sample_that_misleads_moves_no_percentile():
+    band = np.random.default_rng(0).normal(size=(99, 502)).astype(np.float32)
+    band[:, 0], band[:, 251] = -9, 9
+    assert percentiles(band) == tuple(np.percentile(band, share) for share in (2.0, 98.0))
+
+
+def test_a_raster_that_changes_after_it_was_hashed_is_refused(tmp_path):
+    path, listed = write_raster(tmp_path / "a.tif", RAMP), time.time()
+    content = Content(str(path), digest_file(path))
+    with pytest.raises(IntegrityError, match="changed"):
+        prepared(tmp_path, write_raster(path, RAMP + 1), content, square=8, listed_after=listed)
 
 
 def test_a_raster_inside_an_archive(tmp_path):
