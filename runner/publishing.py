@@ -1,6 +1,5 @@
 """Publishing a FlowSat checkpoint, with a model card whose figures were measured on that very file."""
 
-import re
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -16,6 +15,7 @@ from runner.options import Setup, refuse_unknown, take
 from runner.results import Evaluation, read_evaluation
 from runner.session import Session, mounted
 from runner.store import Store
+from runner.text import markdown_table, markdown_text
 
 
 def publish(
@@ -76,9 +76,17 @@ def _upload(target: AssetSource, files: dict[str, Path], private: bool) -> str:
 
 
 def model_card(repo_id: str, facts: dict[str, Any], evaluation: Evaluation | None) -> str:
-    lines = ["---", "pipeline_tag: text-to-image", "tags: [flowsat, satellite]", "---", "", f"# {_text(repo_id)}", ""]
+    lines = [
+        "---",
+        "pipeline_tag: text-to-image",
+        "tags: [flowsat, satellite]",
+        "---",
+        "",
+        f"# {markdown_text(repo_id)}",
+        "",
+    ]
     lines += ["A FlowSat checkpoint: SANA's transformer with a metadata encoder, without the VAE or text encoder.", ""]
-    lines += _table(["Fact", "Value"], [[key.replace("_", " "), value] for key, value in facts.items()])
+    lines += markdown_table(["Fact", "Value"], [[key.replace("_", " "), value] for key, value in facts.items()])
     lines += ["", "## Evaluation", ""]
     if evaluation is None:
         return "\n".join([*lines, "No measurements were supplied.", ""])
@@ -86,19 +94,9 @@ def model_card(repo_id: str, facts: dict[str, Any], evaluation: Evaluation | Non
         [name, f"{m.value:.4g}", f"{m.ci95[0]:.4g} to {m.ci95[1]:.4g}" if m.ci95 else "", m.count, m.summary]
         for name, m in evaluation.metrics.items()
     ]
-    lines += _table(["Metric", "Value", "95% interval", "Samples", "Definition"], rows)
+    lines += markdown_table(["Metric", "Value", "95% interval", "Samples", "Definition"], rows)
     settings = ", ".join(
         f"{key} {value}" for key, value in evaluation.protocol["sampler"].items() if len(str(value)) < 20
     )
-    lines += ["", _text(f"Task {evaluation.task}, protocol {evaluation.protocol_hash[:12]}: {settings}."), ""]
-    return "\n".join([*lines, *(f"- {_text(warning)}" for warning in evaluation.warnings), ""])
-
-
-def _table(header: list[str], rows: list[list[Any]]) -> list[str]:
-    return [
-        f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *([*map(_text, row)] for row in rows))
-    ]
-
-
-def _text(value: object) -> str:
-    return re.sub(r"([\\`*_\[\]<>|&!#~])", r"\\\1", " ".join(str(value).split()))
+    lines += ["", markdown_text(f"Task {evaluation.task}, protocol {evaluation.protocol_hash[:12]}: {settings}."), ""]
+    return "\n".join([*lines, *(f"- {markdown_text(warning)}" for warning in evaluation.warnings), ""])

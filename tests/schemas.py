@@ -8,6 +8,8 @@ from runner.contract.messages import Progress, Request, Result
 from runner.contract.samples import Sample
 from runner.contract.stages import GenerateOutputs, GenerateSettings
 from runner.results import Evaluation
+from runner.results.comparison import Comparison
+from runner.results.record import Baseline
 from tests.command import ROOT
 
 FOLDER = ROOT / "docs" / "schemas"
@@ -19,6 +21,8 @@ MODELS = {
     "generate-settings": GenerateSettings,
     "generate-outputs": GenerateOutputs,
     "metrics": Evaluation,
+    "comparison": Comparison,
+    "baseline": Baseline,
 }
 
 

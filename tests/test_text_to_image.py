@@ -73,7 +73,7 @@ def test_mjhq_brings_its_references_and_scoring_and_stays_balanced(cli, tiny_gen
         for number, (id, entry) in enumerate(table.items()):
             archive.writestr(f"{entry['category']}/{id}.jpg", jpeg(number, 80, 64))
     sets = ["--prompts=mjhq-30k", "--asset=mjhq-prompts=meta.json", "--asset=mjhq-images=images.zip"]
-    options = ["--samples=4", "--steps=2", "--size=32", "--metrics=fid,clip,ssim", "--output=run", "--backend=local"]
+    options = ["--samples=4", "--steps=2", "--metrics=fid,clip,ssim", "--output=run", "--backend=local"]
     result = cli.json("run", "--task=sana", "--model", tiny_generators / "sana", *sets, *options, *scorer_assets)
     assert [row["image"] for row in rows_of(tmp_path / "run")] == [f"images/h{n}.jpg" for n in (0, 1, 4, 5)]
     assert Image.open(tmp_path / "run/images/h0.jpg").format == "JPEG"

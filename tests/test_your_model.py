@@ -1,6 +1,7 @@
 """A user's Python file as the model; and the guards and resuming, which such a file can provoke."""
 
 import json
+import shutil
 import signal
 
 import pytest
@@ -130,5 +131,6 @@ def test_exported_samples_can_be_generated_elsewhere_and_scored(cli, run, tmp_pa
 
 
 def test_the_example_runs(cli, run, tmp_path):
-    cli(*run(), "--model", ROOT / "examples/my_model.py", "--samples=2", "--steps=2")
+    shutil.copy(ROOT / "examples/my_model.py", tmp_path / "model.py")
+    cli(*run(), "--samples=2", "--steps=2")
     assert len({(tmp_path / "run" / row["image"]).read_bytes() for row in rows_of(tmp_path / "run")}) == 2

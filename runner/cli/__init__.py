@@ -3,6 +3,7 @@
 Commands import the library inside their functions, which keeps `runner --help` quick.
 """
 
+import io
 import signal
 import sys
 from typing import Annotated
@@ -63,6 +64,8 @@ def _options(
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # A terminal that cannot show a prompt still gets the table.
     # CI systems and closing terminals stop a job with these; it must clean up as for Ctrl-C.
     for stop in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(stop) != signal.SIG_IGN:

@@ -10,8 +10,6 @@ from runner.text import interval_text, number, printable
 if TYPE_CHECKING:
     from runner.results import Evaluation
 
-__all__ = ["number", "show_evaluation", "show_json", "show_table"]
-
 
 def show_json(value: object) -> None:
     print(json.dumps(value, indent=2))

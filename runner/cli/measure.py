@@ -6,9 +6,10 @@ from typing import Annotated, Any
 import typer
 
 from runner.cli.collect import NewOutput
-from runner.cli.display import number, show_json, show_table
+from runner.cli.display import show_json, show_table
 from runner.cli.flags import AsJson, with_flags
 from runner.options import Setup
+from runner.text import number
 
 
 @with_flags(Setup)

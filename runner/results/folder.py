@@ -4,6 +4,7 @@ import json
 import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,7 @@ from filelock import FileLock, Timeout
 
 from runner.contract.errors import InputError, some_of
 from runner.contract.files import atomic, write_whole
+from runner.digests import digest_json
 from runner.results import Evaluation, read_evaluation
 from runner.sets.runs import METRICS_NAME, PLAN_NAME, ROWS_NAME
 
@@ -98,3 +100,12 @@ class RunFolder:
         last = shutil.ignore_patterns(METRICS_NAME, LOCK_NAME)
         shutil.copytree(source.path, self.path, ignore=last, dirs_exist_ok=True)
         write_whole(self.path / METRICS_NAME, (source.path / METRICS_NAME).read_bytes())
+
+
+def folder_for(task: str, plan: Plan, output: str | Path | None, *, fresh: bool) -> RunFolder:
+    """By default named by the plan, so that the same command resumes. `fresh` passes over finished ones."""
+    if output:
+        return RunFolder(Path(output))
+    name = f"{task}-{digest_json(plan)[:8]}"
+    folders = (RunFolder(Path("runs", name if number == 1 else f"{name}-{number}")) for number in count(1))
+    return next(folder for folder in folders if not (fresh and folder.is_finished))

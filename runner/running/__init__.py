@@ -12,7 +12,7 @@ from runner.digests import digest_json
 from runner.progress import say
 from runner.report import SOURCES_NAME, add_report
 from runner.results import DroppedSample, Evaluation
-from runner.results.folder import Plan, RunFolder
+from runner.results.folder import RunFolder, folder_for
 from runner.running.generation import Generated, Generation
 from runner.running.job import Job
 from runner.running.jobs import new_job
@@ -38,7 +38,7 @@ def run(task: str | Path, *, output: str | Path | None = None, **options: Any) -
         job.provide()
         generation = Generation(job)
         plan = {"settings": job.settings, "generation": generation.plan(), "scoring": job.scoring_plan()}
-        folder = RunFolder(Path(output)) if output else _default_folder(job, plan)
+        folder = folder_for(job.task.name, plan, output, fresh=job.session.setup.no_cache)
         with folder.claim(plan):
             if folder.is_finished:
                 say(f"{folder.path} holds this run already; this is its result.")
@@ -46,16 +46,6 @@ def run(task: str | Path, *, output: str | Path | None = None, **options: Any) -
             else:
                 _evaluate(job, generation, folder)
         return folder.result()
-
-
-def _default_folder(job: Job, plan: Plan) -> RunFolder:
-    """Named by the plan, so that the same command resumes. With --no-cache, always a new one."""
-    name = f"{job.task.name}-{digest_json(plan)[:8]}"
-    folder, number = RunFolder(Path("runs", name)), 1
-    while job.session.setup.no_cache and folder.is_finished:
-        number += 1
-        folder = RunFolder(Path("runs", f"{name}-{number}"))
-    return folder
 
 
 def _evaluate(job: Job, generation: Generation, folder: RunFolder) -> None:
@@ -66,6 +56,7 @@ def _evaluate(job: Job, generation: Generation, folder: RunFolder) -> None:
         job.scorer.rehearse(job.reference, folder.stage("rehearse"), job.options.get("size"))
     generated = generation.run(folder)
     reference = generated.reference or job.reference
+    job.scorer.fit_reference_to(generated.outputs.resolved.get("size"))
     scored = job.scorer.measure(generated.images, reference, folder.stage("score"), **job.score_settings)
     evaluation, rows = summarise(job.scorer, scored, generated.images, reference)
     _add_generation(evaluation, job, generated)

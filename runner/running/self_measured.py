@@ -21,8 +21,7 @@ from runner.options import Setup, refuse_unknown, take
 from runner.progress import say
 from runner.report import add_report
 from runner.results import Counts, Evaluation, Metric
-from runner.results.folder import Plan, RunFolder
-from runner.running import _default_folder
+from runner.results.folder import Plan, RunFolder, folder_for
 from runner.running.model import Model, choose_model
 from runner.running.task_options import SelfMeasuring, take_task_options
 from runner.scoring.intervals import interval
@@ -97,7 +96,7 @@ def run(task: str, output: str | Path | None, options: dict[str, Any]) -> Evalua
             RunFolder(Path(output)).check({"settings": job.settings})
         job.session.provide(job.model.roles.values(), [job.environment])
         plan = job.plan()
-        folder = RunFolder(Path(output)) if output else _default_folder(job, plan)  # type: ignore[arg-type]
+        folder = folder_for(job.task.name, plan, output, fresh=job.session.setup.no_cache)
         with folder.claim(plan):
             if folder.is_finished:
                 say(f"{folder.path} holds this run already; this is its result.")

@@ -82,13 +82,16 @@ def interval(
     *,
     skewed: bool = False,
 ) -> tuple[float, float] | None:
-    """Student's interval. `skewed` lengthens it on the side of the long tail, which influence values have."""
+    """Student's interval. `skewed` allows for a long tail, which influence values have."""
     if (found := spread(values, groups, extra_variance)) is None:
         return None
     margin, lean = found.margin(), 0.0
     if skewed and found.error:
+        shares, count = _shares(Observed(values, group_numbers(groups)[0]), len(groups))
+        # Where a few samples carry the variance, it is known less well: Satterthwaite's degrees of freedom.
+        doubt = float(np.sum((shares / found.error) ** 4)) - 1 / count
+        margin = Spread(found.error, int(2 / max(doubt, 2 / found.degrees)) or 1).margin()
         # The first Cornish-Fisher term of the t statistic.
-        shares, _ = _shares(Observed(values, group_numbers(groups)[0]), len(groups))
         lean = float(np.sum((shares / found.error) ** 3)) * (2 * (margin / found.error) ** 2 + 1) / 6 * found.error
     return centre - margin + min(lean, 0), centre + margin + max(lean, 0)
 

@@ -100,6 +100,11 @@ class Scorer:
             return found
         return prepare(self.session, found, PrepareSettings(decoding=decoding, workers=self.options.workers))
 
+    def fit_reference_to(self, size: int | None) -> None:
+        """A protocol that crops references to the generated size learns it only once the model has loaded."""
+        if size and self.decoding["reference"].fit:
+            self.decoding["reference"].fit = size
+
     def check_gpu_memory(self) -> None:
         """All scorers are loaded together, since one decode feeds them."""
         have, need = self.session.hardware.memory, self.gpu_bytes

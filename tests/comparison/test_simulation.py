@@ -13,8 +13,7 @@ def trials():
 @pytest.mark.parametrize("name", simulation.EQUAL)
 def test_intervals_cover_without_being_wide_and_the_gate_is_quiet(trials, name):
     rates = simulation.rates(trials[name])
-    # A known shortfall: one run's KID from 100 samples of long-tailed features.
-    assert rates["coverage"] >= (0.91 if name == "KID" else 0.93)
+    assert rates["coverage"] >= 0.93
     assert rates["difference coverage"] >= 0.93
     assert max(rates["width"], rates["difference width"]) <= 1.5
     assert rates["false alarms"] <= 0.05
