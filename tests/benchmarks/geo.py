@@ -20,7 +20,8 @@ from runner.sets import open_set
 from runner.store import Store
 rule = PrepareSettings(square=512 if sys.argv[2] == "flowsat" else None, decoding=Decoding(stretch="percentile"))
 with contextlib.closing(Store()) as store:
-    done = prepare(Session(store, Setup(backend="local", no_cache=True)), open_set(store, pathlib.Path(sys.argv[1])), rule)
+    session = Session(store, Setup(backend="local", no_cache=True))
+    done = prepare(session, open_set(store, pathlib.Path(sys.argv[1])), rule)
 assert done.prepared == {"stretch": done.count}, done
 """
 
