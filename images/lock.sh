@@ -9,9 +9,10 @@ compile=(uv pip compile --quiet --universal --python-version 3.11 --fork-strateg
 compile+=(--constraints torch/requirements.lock)
 "${compile[@]}" geo/requirements.in -o geo/requirements.lock
 
-# These two stand on the torch layer, and leave its packages out.
+# These stand on the torch layer, and leave its packages out.
 mapfile -t shared < <(sed -n 's/^\([a-z0-9-]*\)==.*/--no-emit-package=\1/p' torch/requirements.lock)
 compile+=("${shared[@]}")
 "${compile[@]}" generator/requirements.in -o generator/requirements.lock
 "${compile[@]}" scorer/requirements.in -o scorer/requirements.lock \
     --overrides scorer/overrides.txt --excludes scorer/excludes.txt
+"${compile[@]}" bezier/requirements.in -o bezier/requirements.lock

@@ -10,6 +10,8 @@ from tasks.stage import Stage
 
 
 class Runtime(Protocol):
+    """It may also have `facts`, a dict of what only the stage can tell, such as a library's version."""
+
     # All whose weights must not change, by name.
     models: Mapping[str, Any]
 
@@ -25,5 +27,7 @@ def run(stage: Stage) -> dict[str, Any]:
         stage.progress("Measuring", done, len(settings.measurements))
         with naming(measurement.label):
             outcomes.append(runtime(measurement))
-            frozen.verify()  # Nothing runs between two measurements, so this also comes before the next.
-    return MeasureOutputs(outcomes=outcomes).model_dump()
+            # Nothing runs between two measurements, and no outcome leaves before the last check.
+            frozen.verify(hash_large=len(outcomes) == len(settings.measurements))
+    facts = getattr(runtime, "facts", {})
+    return MeasureOutputs(outcomes=outcomes, fingerprints=frozen.fingerprints, facts=facts).model_dump()

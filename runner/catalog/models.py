@@ -117,10 +117,12 @@ class Option(Entry):
     most: float | None = None
     multiple_of: int | None = None
     choices: list[str] = []
+    # An `asset` without which the task's own generator cannot run.
+    required: bool = False
 
 
 class GenerateStage(Entry):
-    environment: Literal["generator", "scorer"] = "generator"
+    environment: Literal["generator", "scorer", "bezier"] = "generator"
     # A built-in module, or another image and its command, which then replace our worker.
     generator: str = ""
     image: str | None = None
@@ -168,6 +170,8 @@ class Task(Entry):
     metrics: dict[Name, str] = {}
     # In place of `metrics`: what the one stage of a task without images measures itself.
     measures: dict[Name, OwnMetric] = {}
+    # The asset that is the reference where --reference is not given.
+    reference: Name | None = None
     # Keep only the reference images that belong to the prompts taken.
     match_reference: bool = False
     reference_jpeg_quality: int | None = None

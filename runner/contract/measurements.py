@@ -11,6 +11,8 @@ from pydantic import Field
 from runner.contract.errors import RunnerError
 from runner.contract.messages import Message
 
+IMAGE_NAME = "image.png"
+
 
 class Measurement(Message):
     """One case, under one clock for each member."""
@@ -26,6 +28,7 @@ class Measurement(Message):
 class Outcome(Message):
     metrics: dict[str, float]
     context: list[float] = Field(description="The native context, as this machine computes it.")
+    fields: dict[str, Any] = Field({}, description="Other fields of the row, as this machine computes them.")
 
 
 class MeasureSettings(Message):
@@ -36,6 +39,8 @@ class MeasureSettings(Message):
 
 class MeasureOutputs(Message):
     outcomes: list[Outcome]
+    fingerprints: dict[str, str] = Field({}, description="Of the loaded models, by name.")
+    facts: dict[str, Any] = {}
 
 
 class SelfMeasuredSettings(Message):

@@ -18,6 +18,7 @@ def offer_collecting_again(bench: Bench, config: Config, *arguments: str | Path)
     words += ["--backend", setup.backend] if setup.backend else []
     words += ["--torch-backend", setup.torch_backend] if setup.torch_backend else []
     words += [word for python in setup.python or [] for word in ("--python", python)]
+    words += [word for asset in setup.asset or [] for word in ("--asset", asset)]
     words += ["--device", setup.device]
     bench.replay_remedy = (
         "Stored values replay only on the hardware, libraries and thread count that made them, from the same files. "

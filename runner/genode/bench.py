@@ -13,7 +13,7 @@ from runner.contract.errors import InputError, IntegrityError
 from runner.contract.measurements import Measurement, Outcome, naming
 from runner.contract.messages import NEW_CACHE_NAME
 from runner.genode.configs import Config
-from runner.genode.files import Context, write_json
+from runner.genode.files import Context, difference, write_json
 from runner.genode.objectives import objective_of
 from runner.genode.rows import CLOCK_FIELDS, TOLERANCE, Row
 from runner.genode.runtime import STAGES_NAME, Measure
@@ -30,7 +30,7 @@ TAKEN_NAMES = (STAGES_NAME, LOG_NAME, NEW_CACHE_NAME, CONFIG_NAME)
 @dataclass(frozen=True)
 class Trial:
     measurement: Measurement
-    # What it must reproduce: the stored context, and an anchor's stored metrics.
+    # What it must reproduce: the stored context, and an anchor's stored metrics. Without one, it is collected anew.
     context: Context | None = None
     metrics: dict[str, float] | None = None
 
@@ -48,7 +48,7 @@ class Bench:
         self.setup = replace(
             setup,
             device=self.runtime.device if setup.device == "auto" else setup.device,
-            python=setup.python or ([config.python] if config.python else None),
+            python=setup.python or (self.runtime.interpreters(config.python) if config.python else None),
         )
         self._claimed = set(TAKEN_NAMES)
         self._resources = ExitStack()
@@ -92,12 +92,15 @@ class Bench:
     def run(self, trials: list[Trial]) -> list[Outcome]:
         if not self.close.alive:
             raise InputError("This callback is closed.", "Build another, with a new output folder.")
+        for trial in trials:
+            if trial.context is not None and (obstacle := self.runtime.obstacle(trial.measurement.row)):
+                raise IntegrityError(f"{trial.measurement.label}: {obstacle}.", self.replay_remedy)
         outcomes = []
         # The first goes alone: a machine that cannot replay is found out at once.
         for part in filter(None, (trials[:1], trials[1:])):
             for trial, outcome in zip(part, self._measure([trial.measurement for trial in part]), strict=True):
-                if difference := _difference(trial, outcome):
-                    raise IntegrityError(f"{trial.measurement.label}: {difference}.", self.replay_remedy)
+                if problem := _difference(trial, outcome):
+                    raise IntegrityError(f"{trial.measurement.label}: {problem}.", self.replay_remedy)
                 write_json(self.output / trial.measurement.folder / "metrics.json", outcome.metrics)
                 outcomes.append(outcome)
         return outcomes
@@ -108,6 +111,9 @@ def _difference(trial: Trial, outcome: Outcome) -> str | None:
     if trial.context is not None and not np.array_equal(context, trial.context):
         gap = f"by up to {abs(context - trial.context).max():.2g}" if len(context) == len(trial.context) else "in width"
         return f"The context of context_id {row['context_id']!r} differs here from the stored one, {gap}"
+    for name, value in outcome.fields.items() if trial.context is not None else ():
+        if problem := difference(name, row.get(name, value), value, "this machine's"):
+            return problem
     for name in objective_of(row).weights:
         if trial.metrics is not None and abs(outcome.metrics[name] - trial.metrics[name]) > TOLERANCE:
             return f"metrics.{name} does not replay: it is {trial.metrics[name]!r}, and {outcome.metrics[name]!r} here"

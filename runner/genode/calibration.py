@@ -9,6 +9,7 @@ from runner.clocks.density import Vector
 from runner.contract.errors import InputError, IntegrityError
 from runner.genode.cells import Cell, balanced_weights, grouped, paired_cells
 from runner.genode.files import Fields, checked, parse_json
+from runner.genode.image_rows import ImageRows
 from runner.genode.objectives import objective_of
 from runner.genode.rows import Row, check_row, read_rows
 from runner.sets.text import read_text
@@ -64,6 +65,7 @@ class Calibration(Fields):
 def read_evidence(path: Path) -> list[Row]:
     for row in (rows := read_rows(path)):
         check_row(row)
+    ImageRows().add_all([row for row in rows if row.get("image_objective")])
     return rows
 
 

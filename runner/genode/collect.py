@@ -14,12 +14,13 @@ from runner.digests import digest_json
 from runner.genode.again import offer_collecting_again
 from runner.genode.bench import Trial
 from runner.genode.collector import Collector
-from runner.genode.configs import CollectorConfig, Config, GivenConfig, ReportConfig
+from runner.genode.configs import CollectorConfig, GivenConfig, ReportConfig
 from runner.genode.evaluator import Anchored
 from runner.genode.files import Context, Fields, checked, read_object, write_contexts, write_json
 from runner.genode.identities import measurement_identity
 from runner.genode.rows import Row, finite_digest
 from runner.options import Setup, refuse_unknown, take
+from runner.progress import say
 
 ADDED_TO_A_PLAN = ("plan_sha256", "measurements_sha256", "complete_solves")
 REPORT_FACTORY = "runner.evaluators:build_evaluator"
@@ -42,8 +43,8 @@ def collect(
 ) -> dict[str, Any]:
     """Measure a plan's requests, with a collector's config. Returns the counts, and the files written.
 
-    With `again`, contexts are computed and not compared. With `again` and no plan, `config` is a report's,
-    and its anchors are measured anew.
+    With `again`, contexts and text bindings are computed and not compared. With `again` and no plan, `config` is a
+    report's, and its anchors are measured anew.
     """
     setup = take(Setup, options)
     refuse_unknown(options)
@@ -75,7 +76,7 @@ def _collect_plan(config: CollectorConfig, plan: Path, setup: Setup, *, again: b
         trials = [trial for _, trial in accepted]
         outcomes = collector.run(trials)
     rows = _measured([row for row, _ in accepted], outcomes)
-    written = _write_for_reports(config, rows, trials, outcomes, {"clock_seed": 0})
+    written = _write_for_reports(collector, rows, trials, outcomes, {"clock_seed": 0})
     solves = sum(row["sample_count"] for row in rows)
     manifest |= {"state": "complete", "measurements_sha256": digest_json(rows), "complete_solves": solves}
     write_json(bundle := config.output / "collection.json", {"rows": rows, "collection_manifest": manifest})
@@ -94,17 +95,18 @@ def _collect_anchors(config: ReportConfig, setup: Setup) -> dict[str, Any]:
         for name, value in outcome.metrics.items()
     ]
     kept = config.model_dump(include={"clock_seed", "clock_replicates"})
-    written = _write_for_reports(config, _measured(bench.anchors, outcomes), trials, outcomes, kept)
+    written = _write_for_reports(bench, _measured(bench.anchors, outcomes), trials, outcomes, kept)
     return written | {"largest_change": max(changes)}
 
 
 def _measured(rows: list[Row], outcomes: list[Outcome]) -> list[Row]:
-    return [Row(row | {"metrics": outcome.metrics}, row.label) for row, outcome in zip(rows, outcomes, strict=True)]
+    return [row.measured(outcome) for row, outcome in zip(rows, outcomes, strict=True)]
 
 
 def _write_for_reports(
-    config: Config, rows: list[Row], trials: list[Trial], outcomes: list[Outcome], settings: dict[str, Any]
+    bench: Anchored | Collector, rows: list[Row], trials: list[Trial], outcomes: list[Outcome], settings: dict[str, Any]
 ) -> dict[str, Any]:
+    config = bench.config
     contexts: dict[str, Context] = {}
     for row, outcome in zip(rows, outcomes, strict=True):
         context = np.array(outcome.context, np.float32)
@@ -119,8 +121,12 @@ def _write_for_reports(
     write_whole(paths["rows"], "".join(json.dumps(row) + "\n" for row, _ in held_out))
     write_contexts(paths["contexts"], contexts)
     write_json(paths["cases"], {measurement_identity(row): trial.measurement.case for row, trial in held_out})
+    if bench.runtime.renewed_config:
+        paths["runtime"] = config.output / "runtime.json"
+        write_json(paths["runtime"], bench.runtime.renewed_config)
+        say(f"The scorers here are not those that {config.runtime} pins. {paths['runtime']} pins these.")
     report = ReportConfig.read(
-        paths | settings | config.model_dump(include={"runtime", "python"}), config.output / "report"
+        config.model_dump(include={"runtime", "python"}) | paths | settings, config.output / "report"
     )
     wrapper = {"factory": REPORT_FACTORY, "config": report.model_dump(mode="json", exclude_none=True)}
     write_json(path := config.output / "measure.json", wrapper)

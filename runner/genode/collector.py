@@ -31,7 +31,7 @@ class Collector(Bench):
 
     def __call__(self, request: Mapping[str, Any]) -> dict[str, Any]:
         row, trial = self.accept(request)
-        return row | {"metrics": self.run([trial])[0].metrics}
+        return dict(row.measured(*self.run([trial])))
 
     def accept(self, request: Mapping[str, Any]) -> tuple[Row, Trial]:
         """The request's row, still without metrics, and the work that will give them."""

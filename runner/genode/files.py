@@ -10,15 +10,17 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
-from runner.contract.errors import InputError
+from runner.contract.errors import InputError, IntegrityError
 from runner.contract.files import atomic, write_whole
 from runner.options import invalid
 from runner.sets.text import read_text
 
 SEE_DOCS = "docs/genode.md lists the fields."
+SAME_FILES = "Give the rows, cases and runtime that were made together."
 
 Context = NDArray[np.float32]
 Text = Annotated[str, Field(min_length=1)]
+Digest = Annotated[str, Field(pattern=r"^[0-9a-f]{64}$")]
 Place = Annotated[Path, Field(strict=False), AfterValidator(lambda path: path.expanduser().absolute())]
 
 
@@ -38,6 +40,28 @@ def checked(model: type[Checked], value: object, place: object) -> Checked:
         return model.model_validate(dict(value))
     except ValidationError as error:
         raise InputError(f"{place}: {invalid(error)[:600]}.", SEE_DOCS) from None
+
+
+def difference(field: str, stated: Any, found: Any, source: str) -> str | None:
+    """Names the innermost field in which two JSON values differ."""
+    if stated == found:
+        return None
+    if isinstance(stated, dict) and isinstance(found, dict):
+        for key in sorted(stated.keys() | found.keys()):
+            if inner := difference(f"{field}.{key}", stated.get(key), found.get(key), source):
+                return inner
+    return f"{field} is {stated!r:.160}, and {source} is {found!r:.160}"
+
+
+def require_same(field: str, stated: Any, found: Any, source: str) -> None:
+    if problem := difference(field, stated, found, source):
+        raise IntegrityError(f"{problem}.", SAME_FILES)
+
+
+def require_file(field: str, path: Path) -> Path:
+    if not path.is_file():
+        raise InputError(f"{field}: there is no file {path}.", "Relative paths start at the current directory.")
+    return path
 
 
 def parse_json(text: str, place: object) -> Any:

@@ -12,7 +12,7 @@ from runner.catalog import look_up
 from runner.clocks import Named, clock_from_mass
 from runner.clocks.reference import NAMES, UNIFORM
 from runner.contract.errors import InputError, IntegrityError
-from runner.contract.measurements import naming
+from runner.contract.measurements import Outcome, naming
 from runner.digests import digest_json
 from runner.genode.files import SEE_DOCS, Fields, Text, checked, parse_json
 from runner.genode.objectives import MAY_BE_NEGATIVE, OBJECTIVES, objective_of
@@ -30,6 +30,9 @@ class Row(dict[str, Any]):
     def __init__(self, fields: Mapping[str, Any], label: str) -> None:
         super().__init__(fields)
         self.label = label
+
+    def measured(self, outcome: Outcome) -> "Row":
+        return Row(self | outcome.fields | {"metrics": outcome.metrics}, self.label)
 
     @property
     def is_anchor(self) -> bool:

@@ -11,14 +11,13 @@ from runner.catalog import load_task, look_up
 from runner.catalog.models import AssetSource
 from runner.contract.errors import InputError, IntegrityError
 from runner.contract.measurements import naming
-from runner.genode.files import Fields, Place, Text, checked, read_object
+from runner.genode.files import SAME_FILES, Fields, Place, Text, checked, read_object, require_file
 from runner.genode.rows import Row
 from runner.genode.runtime import Measure, Runtime, staged
 from runner.running.self_measured import choose_backbone
 from runner.session import Session
 
 SEEDS_PER_EXAMPLE = 10_000
-SAME_FILES = "Give the rows, cases and runtime that were made together."
 
 
 class Backbones(Fields):
@@ -75,8 +74,8 @@ class SequenceRuntime(Runtime, Generic[FamilyEntry]):
         self._models = []
         for number, (key, entry) in enumerate(self._entries.items()):
             with naming(self._place(key)):
-                _require("checkpoint", entry.checkpoint)
-                given = _require("adapter", entry.adapter) if entry.adapter else entry.checkpoint
+                require_file("checkpoint", entry.checkpoint)
+                given = require_file("adapter", entry.adapter) if entry.adapter else entry.checkpoint
                 assets = {"data": None, "checkpoint": entry.adapter and str(entry.checkpoint)}
                 model = choose_backbone(self._manifest, str(given), assets)
                 data, options = self.data(entry)
@@ -121,11 +120,11 @@ class ForecastRuntime(SequenceRuntime[ForecastEntry]):
 
     def data(self, entry: ForecastEntry) -> tuple[AssetSource, dict[str, Any]]:
         folder = entry.dataset_root / "monash" / self.task
-        manifest = _require("dataset_root", folder / "manifest.json")
+        manifest = require_file("dataset_root", folder / "manifest.json")
         first = min((folder / "source").rglob("*.tsf"), default=folder / "source" / "*.tsf")
         frequency = checked(MonashManifest, read_object(manifest), manifest).frequency
         options = {"frequency": frequency, "time_feature_mode": entry.time_feature_mode}
-        return AssetSource(path=_require("dataset_root", first)), options
+        return AssetSource(path=require_file("dataset_root", first)), options
 
     def member_seeds(self, row: Row, case: Any) -> list[int]:
         self.check_case(row, fields := checked(ForecastCase, case, "Its case"))
@@ -141,7 +140,7 @@ class MoleculeRuntime(SequenceRuntime[MoleculeEntry]):
     def data(self, entry: MoleculeEntry) -> tuple[AssetSource, dict[str, Any]]:
         names = ["molecule_3d_dataset.npz", "molecule_3d_metadata.json"]
         for name in names:
-            _require("processed_dir", entry.processed_dir / name)
+            require_file("processed_dir", entry.processed_dir / name)
         options = {"stratum": entry.stratum, "rollout_steps": entry.rollout_steps, "stride": entry.stride_eval}
         return AssetSource(path=entry.processed_dir, include=names), options
 
@@ -159,9 +158,3 @@ def _as_planned(row: Row, seeds: list[int]) -> list[int]:
     if "collection_seed" in row and row.get("sample_seeds") != seeds:
         raise IntegrityError(f"sample_seeds are not the members' seeds, {seeds[0]} to {seeds[-1]}.", SAME_FILES)
     return seeds
-
-
-def _require(field: str, path: Path) -> Path:
-    if not path.is_file():
-        raise InputError(f"{field}: there is no file {path}.", "Relative paths start at the current directory.")
-    return path

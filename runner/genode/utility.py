@@ -8,10 +8,8 @@ import numpy as np
 from runner.contract.errors import IntegrityError
 from runner.genode.calibration import Calibration
 from runner.genode.cells import Cell, balanced_weights, grouped
-from runner.genode.objectives import objective_of
+from runner.genode.objectives import IMAGENET_CLASSES, objective_of
 from runner.scoring.intervals import interval, spread
-
-IMAGENET_CLASSES = 1000
 
 Calibrations = Mapping[str, Calibration]
 

@@ -14,7 +14,7 @@ from runner.clocks import time_grid
 from runner.contract.errors import InputError, ResourceError
 from runner.contract.samples import Sample
 from runner.digests import digest_json
-from runner.options import Generating, Scoring, Setup, refuse_unknown, take
+from runner.options import Generating, Scoring, Setup, flag_name, refuse_unknown, take
 from runner.results import Evaluation
 from runner.running.model import Model, choose_model
 from runner.running.samples import Chosen, choose_prompts, find_source, matching_images, with_seeds
@@ -47,8 +47,8 @@ class Job:
         self.model = self._choose_model()
         if self.generating.images and self.generating.model:
             raise InputError("--images takes the place of a model.", "Leave out --model or --images.")
-        if needs_model and not (self.generating.images or "model" in self.model.roles or self.task.generate.command):
-            raise InputError(f"The task {self.task.name} has no default model.", "Pass --model, or --images.")
+        if needs_model and not self.generating.images:
+            self._require_model()
         self.session = Session(store, setup, self.model.sources)
         self.image_format = self.source.named.image_format if self.source.named else "png"
         self._given_reference = open_set(store, self.generating.reference) if self.generating.reference else None
@@ -58,6 +58,13 @@ class Job:
         self.scorer = Scorer(self.session, self._select_metrics(), **self._reference_decoding())
         if needs_model and self.has_samples_at_hand:
             self._check_sets()
+
+    def _require_model(self) -> None:
+        if not ("model" in self.model.roles or self.task.generate.command):
+            raise InputError(f"The task {self.task.name} has no default model.", "Pass --model, or --images.")
+        for name, option in self.task.options.items():
+            if option.required and name not in self.model.roles and not self.model.adapter:
+                raise InputError(f"The task {self.task.name} needs {flag_name(name)}.", f"Pass it. {option.help}")
 
     def _resolve_clock(self) -> None:
         clock, solver = self.options.pop("clock", None), self.options.pop("solver", None)
@@ -76,7 +83,15 @@ class Job:
 
     @property
     def has_samples_at_hand(self) -> bool:
-        return not self.source.needs_download
+        reference = self._reference_asset
+        return not self.source.needs_download and (not reference or self.session.assets.is_present(reference))
+
+    @property
+    def _reference_asset(self) -> str | None:
+        """The prompt set's or the task's own reference, where it is the one that a metric will read."""
+        if self._given_reference or not self.scorer.selection.needs_reference:
+            return None
+        return (self.source.named and self.source.named.reference) or self.task.reference
 
     @property
     def planned_images(self) -> int:
@@ -138,7 +153,8 @@ class Job:
     @property
     def _will_have_reference(self) -> bool:
         in_same_file = self.source.file is not None and self.source.file.suffix.lower() == ".parquet"
-        return bool(self._given_reference or self.reference_options or self.source.brings_reference or in_same_file)
+        comes_along = self.task.reference or self.source.brings_reference or in_same_file
+        return bool(self._given_reference or self.reference_options or comes_along)
 
     def _reference_decoding(self) -> dict[str, int | None]:
         named = self.source.named
@@ -168,9 +184,9 @@ class Job:
     def reference(self) -> AnySet | None:
         if not self.scorer.selection.needs_reference:
             return None
-        found, named = self._given_reference or self._chosen.images, self.source.named
-        if found is None and named and named.reference:
-            found = self._open_asset(named.reference)
+        found = self._given_reference or self._chosen.images
+        if found is None and self._reference_asset:
+            found = self._open_asset(self._reference_asset)
         is_matched = self.task.match_reference or self.source.brings_reference and not self._given_reference  # noqa: RUF021
         if isinstance(found, ImageSet) and is_matched and self._chosen.has_ids:
             return matching_images(found, self._chosen.prompts, "reference")
@@ -227,13 +243,12 @@ class Job:
 
     @property
     def set_asset_names(self) -> list[str]:
-        """The prompt set's downloads, as far as they can be told beforehand."""
+        """The downloads of prompts and references, as far as they can be told beforehand."""
         if not (named := self.source.named):
-            return []
+            return [self._reference_asset] if self._reference_asset else []
         per_shard = (named.count or 1) // max(len(named.shards), 1)
         shards = named.shards[: -(-self.count // per_shard)] if self.count else named.shards
-        wants_images = self.scorer.selection.needs_reference and not self._given_reference
-        return [name for name in (named.asset, named.reference if wants_images else None, *shards) if name]
+        return [name for name in (named.asset, self._reference_asset, *shards) if name]
 
     @property
     def environments(self) -> list[Environment]:

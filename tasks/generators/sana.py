@@ -8,6 +8,7 @@ import torch
 from runner.contract.samples import Sample
 from runner.digests import digest_json
 from tasks.generators import Batch
+from tasks.generators.latent import LatentLoop
 from tasks.generators.sana_network import Conditioning, SanaNetwork, encode_tokens
 from tasks.generators.stock_pipeline import StockPipeline
 from tasks.sampling.solvers import Counted, solve_flow
@@ -35,7 +36,7 @@ class StockSana(StockPipeline):
         return [len(ids) > self.token_limit for ids in self.tokens(prompts, self.instruction)]
 
 
-class FastSana(StockSana):
+class FastSana(StockSana, LatentLoop):
     """Encodes only real tokens, the negative prompt once, and each prompt's keys and values once."""
 
     default_solver = "euler"
@@ -60,32 +61,38 @@ class FastSana(StockSana):
         kept = [0, *range(limit - TEXT_POSITIONS + 1, mask.shape[1])]
         return states[:, kept], mask[:, kept]
 
+    def encode(self, prompts: list[str]) -> tuple[Conditioning, torch.Tensor]:
+        """What the network attends to, and the mean state of each prompt's tokens."""
+        states, mask = self._encode(prompts, self.instruction, self.token_limit)
+        real = states.to(self.denoiser.dtype).float().masked_fill(~mask[..., None], 0)
+        return self._network.condition(states, mask), real.sum(1) / mask.sum(1, keepdim=True)
+
+    def _velocity(self, text: Conditioning, state: torch.Tensor, timestep: torch.Tensor) -> torch.Tensor:
+        time = (timestep * self.denoiser.config.timestep_scale).reshape(1)
+        predicted = self._network(state, time, text, self._negative).float()
+        # Some checkpoints also predict a variance.
+        return (guided(predicted, self._guidance) if self._negative else predicted)[:, : state.shape[1]]
+
+    def follow(self, text: Conditioning, noise: torch.Tensor, grid: list[float], solver: str, nfe: int) -> torch.Tensor:
+        """A clock runs from noise to data, and the noise level the other way. No flow shift is applied."""
+        levels = (1 - torch.tensor(grid, dtype=torch.float32)).tolist()
+        field = Counted(lambda state, level: self._velocity(text, state, 1000 * noise.new_full((), level)))
+        latents = solve_flow(field, noise, levels, solver)
+        field.require(nfe)
+        return latents
+
     def __call__(self, samples: list[Sample]) -> Batch:
         prompts, sources = [sample.prompt or "" for sample in samples], noise_sources(samples)
-        text = self._network.condition(*self._encode(prompts, self.instruction, self.token_limit))
-        side = self.size // self.pipeline.vae_scale_factor
-        latents = draw_noise(sources, (self.denoiser.config.in_channels, side, side), self.device)
-
-        def velocity(state: torch.Tensor, timestep: torch.Tensor) -> torch.Tensor:
-            time = (timestep * self.denoiser.config.timestep_scale).reshape(1)
-            predicted = self._network(state, time, text, self._negative).float()
-            # Some checkpoints also predict a variance.
-            return (guided(predicted, self._guidance) if self._negative else predicted)[:, : state.shape[1]]
-
-        scheduler, vae = self.pipeline.scheduler, self.pipeline.vae
+        text, _ = self.encode(prompts)
+        latents, scheduler = draw_noise(sources, self.latent_shape, self.device), self.pipeline.scheduler
         if grid := self.resolved.get("clock"):
-            # A clock runs from noise to data, and the noise level the other way. No flow shift is applied.
-            levels = (1 - torch.tensor(grid, dtype=torch.float32)).tolist()
-            field = Counted(lambda state, level: velocity(state, 1000 * latents.new_full((), level)))
-            latents = solve_flow(field, latents, levels, self.resolved["solver"])
-            field.require(self.resolved["steps"])
+            latents = self.follow(text, latents, grid, self.resolved["solver"], self.resolved["steps"])
         else:
             scheduler.set_timesteps(self.resolved["steps"], device=self.device)
             options = self.pipeline.prepare_extra_step_kwargs(sources, 0.0) | {"return_dict": False}
             for timestep in scheduler.timesteps:
-                latents = scheduler.step(velocity(latents, timestep), timestep, latents, **options)[0]
-        images = vae.decode(latents.to(vae.dtype) / vae.config.scaling_factor, return_dict=False)[0]
+                latents = scheduler.step(self._velocity(text, latents, timestep), timestep, latents, **options)[0]
         finite_text = text.finite & self._negative.finite if self._negative else text.finite
-        batch = signed_to_batch(images, conditioning=finite_text, latents=finite_rows(latents))
+        batch = signed_to_batch(self.decode(latents), conditioning=finite_text, latents=finite_rows(latents))
         batch.marks["truncated"] = self.truncated(prompts)
         return batch

@@ -41,13 +41,13 @@ class ImageReward(Extractor):
         ):
             model = package.ImageReward(med_config=stage.asset(asset) / "med_config.json", device=device)
         load_exactly(model, read_tensors(stage.asset_file(asset, *SUFFIXES), asset), asset)
-        self._model = model.to(device).eval()
+        self.model = model.to(device).eval()
 
     def __call__(self, items: Sequence[Item]) -> torch.Tensor:
         options = {"padding": True, "truncation": True, "max_length": TOKENS, "return_tensors": "pt"}
         tokens = self._tokenizer([item.prompt for item in items], **options).to(self.device)
         pixels = self.normalised(items, *CLIP_NORMALISATION)
-        return self._model.score_gard(tokens.input_ids, tokens.attention_mask, pixels)
+        return self.model.score_gard(tokens.input_ids, tokens.attention_mask, pixels)
 
     def truncated(self, prompts: list[str]) -> list[bool]:
         return [len(ids) > TOKENS for ids in self._tokenizer(prompts, verbose=False).input_ids]

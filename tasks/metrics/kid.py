@@ -46,6 +46,12 @@ def subset_estimates(first: Tensor, second: Tensor, subsets: int, size: int, see
     return mmd(first, second, *members)
 
 
+def block_estimate(first: Tensor, second: Tensor) -> float:
+    """One estimate over both whole sets, all in float64. It may be negative."""
+    everyone = (torch.ones(len(rows), 1, dtype=torch.float64, device=rows.device) for rows in (first, second))
+    return mmd(first.double(), second.double(), *everyone).item()
+
+
 def mmd(first: Tensor, second: Tensor, first_members: Tensor, second_members: Tensor) -> Tensor:
     """One estimate for each column of the 0/1 matrices that say which rows take part."""
 

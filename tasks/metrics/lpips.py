@@ -17,13 +17,17 @@ from tasks.weights import SUFFIXES, load_exactly, read_tensors
 SMALLEST_SIDE = {"alex": 31, "vgg": 16}
 
 
+def without_weights(net: str) -> torch.nn.Module:
+    with torch.device("meta"):
+        return lpips.LPIPS(net=net, pretrained=False, pnet_rand=True, verbose=False)
+
+
 class Lpips(Extractor):
     def __init__(self, stage: Stage, spec: Extraction, device: torch.device) -> None:
         super().__init__(stage, spec, device)
         self._net, asset = spec.options["net"], spec.assets["trunk"]
         self.batch_bytes = (8 if self._net == "vgg" else 64) << 20
-        with torch.device("meta"):
-            model = lpips.LPIPS(net=self._net, pretrained=False, pnet_rand=True, verbose=False)
+        model = without_weights(self._net)
         # The package cuts torchvision's `features` into slices, and keeps each layer's number.
         name_of = {re.sub(r"slice\d", "features", key): key for key in model.net.state_dict()}
         trunk = read_tensors(stage.asset_file(asset, *SUFFIXES), asset)

@@ -47,7 +47,7 @@ class Vqa(Extractor):
         # The weights are bfloat16 by definition. Only CUDA computes in it, as in the package.
         self._in_bfloat16 = device.type == "cuda"
         self.fixed_precision = "bfloat16" if self._in_bfloat16 else "float32"
-        self._model = model if self._in_bfloat16 else model.float()
+        self.model = model if self._in_bfloat16 else model.float()
         self._answer = self._tokenizer(package.default_answer_template, return_tensors="pt").input_ids.to(device)
 
     def _load_strictly(self, folder: Path, **_: Any) -> Any:
@@ -88,7 +88,7 @@ class Vqa(Extractor):
         labels = self._answer.repeat(len(items), 1)
         pixels = self.normalised(items, self._processor.mean, self._processor.deviation)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self._in_bfloat16):
-            logits = self._model(input_ids=ids, attention_mask=ids != padding, labels=labels, images=pixels).logits
+            logits = self.model(input_ids=ids, attention_mask=ids != padding, labels=labels, images=pixels).logits
         return torch.nn.functional.cross_entropy(logits.float().mT, labels, reduction="none").mean(1).neg().exp()
 
     def truncated(self, prompts: list[str]) -> list[bool]:

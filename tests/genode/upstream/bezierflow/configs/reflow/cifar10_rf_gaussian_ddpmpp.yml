@@ -1,0 +1,2 @@
+model: { name: ncsnpp, fir: false }
+data: { num_channels: 3 }

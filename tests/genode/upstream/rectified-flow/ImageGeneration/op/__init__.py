@@ -1,0 +1,1 @@
+raise ImportError("The real package compiles CUDA operators here.")
