@@ -45,7 +45,10 @@ class PixelRuntime(Runtime):
         super().__init__(config, path)
         self.objective = checked(WithObjective, config, path).objective
         check_objective(self.objective, f"{path}, objective")
-        self.options: dict[str, Any] = {"objective": self.objective}
+        self.options: dict[str, Any] = {
+            "objective": self.objective,
+            "metric": "lpips" if is_lpips(self.objective) else "kid",
+        }
         self._rows = ImageRows()
         # By role: the field that pins the file, and its digest.
         self._pins: dict[str, tuple[str, str]] = {}

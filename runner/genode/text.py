@@ -134,7 +134,8 @@ class TextRuntime(Runtime):
 
     def obstacle(self, row: dict[str, Any]) -> str | None:
         binding = row.get("backbone_binding")
-        if isinstance(binding, dict) and "implementation_sha256" in (binding.get("runtime") or ()):
+        stated = binding.get("runtime") if isinstance(binding, dict) else None
+        if isinstance(stated, dict) and "implementation_sha256" in stated:
             return (
                 f"backbone_binding is GenODE's, which runs {self.task} through {UPSTREAM[self.task]}'s code. Here it "
                 "runs through diffusers, so GenODE's stored text bindings and contexts cannot replay"

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.backends.environments import Environment
+from runner.catalog import look_up
 from runner.catalog.models import Task
 from runner.clocks import time_grid
 from runner.contract.errors import InputError, ResourceError
@@ -50,6 +51,8 @@ class Job:
         if needs_model and not self.generating.images:
             self._require_model()
         self.session = Session(store, setup, self.model.sources)
+        if task.reference:
+            look_up("asset", task.reference, self.session.assets.known)
         self.image_format = self.source.named.image_format if self.source.named else "png"
         self._given_reference = open_set(store, self.generating.reference) if self.generating.reference else None
         self._given_images = open_set(store, self.generating.images) if self.generating.images else None

@@ -65,7 +65,7 @@ class Lpips:
 class PixelRuntime(ABC):
     def __init__(self, stage: Stage, options: dict[str, Any], checkout: str) -> None:
         self.device, objective = open_device(stage), options["objective"]
-        self._metric = Lpips(stage, objective) if "lpips" in objective else Kid(stage, objective, checkout)
+        self._metric = Lpips(stage, objective) if options["metric"] == "lpips" else Kid(stage, objective, checkout)
         self.models = {self._metric.name: self._metric.network.to(self.device).eval().requires_grad_(False)}
 
     @abstractmethod

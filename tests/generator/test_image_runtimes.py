@@ -125,7 +125,7 @@ class Job:
         facts = json.loads((files / "facts.json").read_text())
         self.features = {"weights_sha256": digest_file(files / DETECTOR)}
         self.options = {"objective": {"features": self.features}, "nfe": 4, "ema_sha256": facts["ema"]}
-        self.options |= {"network": NATIVE["cifar10"][2], "epsilon": 1e-5}
+        self.options |= {"network": NATIVE["cifar10"][2], "epsilon": 1e-5, "metric": "kid"}
         self.noise = [tensor_digest(native_noise(seed, (3, 32, 32))) for seed in SEEDS[:2]]
         self.noise = facts["torch_noise"][:2] if kind == "bezier" else self.noise
         self.binding = {"context_table_sha256": facts["cifar10"], "context_shape": [1, 1]}

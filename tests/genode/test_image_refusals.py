@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +10,17 @@ import pytest
 
 import runner
 from runner.contract.errors import InputError, IntegrityError
+from runner.contract.measurements import MeasureOutputs, Outcome
 from runner.digests import digest_file, digest_json
-from runner.genode import identities
+from runner.genode import identities, text
 from runner.genode.calibration import read_evidence
 from runner.genode.collector import Collector
 from runner.genode.configs import CollectorConfig
+from runner.genode.runtime import Measurer
 from runner.genode.runtimes import open_runtime
 from runner.options import Setup
+from runner.running.model import Model
+from runner.session import Session
 from tests.genode import image_study
 from tests.genode.image_study import DETECTOR, OPAQUE, SEEDS, git, signed_manifest
 
@@ -350,6 +355,59 @@ def test_a_text_snapshot_may_be_genodes_single_checkpoint(study_of):
     assert "assets.json: sd15.snapshot" in refusal(study, InputError)
     (checkpoint := study.folder / "v1-5-pruned-emaonly.ckpt").touch()
     assert open_runtime(study.folder / "runtime.json").sources["model"].path == checkpoint
+
+
+@pytest.fixture
+def collect_text(study_of, monkeypatch):
+    """Renews a text study, lets the test spoil it, and collects it again. Both stages give fixed answers."""
+
+    @contextmanager
+    def staged(session, output, environment, *_, **__):
+        is_scorer = environment.name == "scorer"
+        outcome = Outcome(metrics={"preference": -1, "alignment": 0.5}, context=[] if is_scorer else [0.25])
+        loaded = {"fingerprints": dict.fromkeys(outcome.metrics if is_scorer else ["vae"], OTHER), "facts": {}}
+        yield Measurer(lambda asked: MeasureOutputs(outcomes=[outcome] * len(asked), **loaded))
+
+    monkeypatch.setattr(text, "staged", staged)
+    monkeypatch.setattr(Session, "provide", lambda _, names, __: dict.fromkeys(names))
+    monkeypatch.setattr(Model, "assets", lambda *_: {})
+    study = study_of("sana")
+    study.requests, new = study.requests[-1:], study.folder / "renewed"
+    options = {"plan": study.folder / "plan.json", "backend": "local"}
+    runner.collect(study.write(), again=True, output=new, **options)
+    [row] = json.loads((new / "collection.json").read_text())["rows"]
+    study.templates[ROW] = {field: value for field, value in row.items() if field != "metrics"}
+    study.runtime, study.contexts = json.loads((new / "runtime.json").read_text()), {"context-1": [0.25]}
+
+    def collect(spoil):
+        spoil(study)
+        return runner.collect(study.write(), **options)
+
+    return collect
+
+
+def test_a_renewed_text_study_needs_no_more_renewing(collect_text):
+    done = collect_text(lambda _: None)
+    assert done["rows"] == 1 and not Path(done["output"], "runtime.json").exists()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "said"),
+    [
+        (lambda s: put(s.runtime, "scorer/versions/t2v_metrics", "3.0"), "scorer.versions.t2v_metrics is '3.0'"),
+        (lambda s: put(s.runtime, "scorer/weight_fingerprints", [OTHER, OPAQUE]), "scorer.weight_fingerprints is"),
+        (lambda s: put(s.templates[ROW], "backbone_binding/weights/vae", OPAQUE), "backbone_binding.weights.vae is"),
+        (lambda s: put(s.templates[ROW], "backbone_binding", ABSENT), "backbone_binding is None"),
+        (lambda s: put(s.templates[ROW], "measurement_protocol", "mine"), "measurement_protocol is 'mine'"),
+        (lambda s: put(s.templates[ROW], "context_embedding_sha256", OPAQUE), "context_embedding_sha256 is"),
+        (lambda s: put(s.contexts, "context-1", [0.26]), "The context of context_id 'context-1' differs"),
+    ],
+)
+def test_other_text_identities_are_refused(collect_text, spoil, said):
+    with pytest.raises(IntegrityError) as caught:
+        collect_text(spoil)
+    assert caught.value.cause.startswith(f"Request {ROW}: ") and said in caught.value.cause
+    assert "--again --output" in caught.value.remedy
 
 
 def test_run_names_what_a_task_lacks(cli, home):
