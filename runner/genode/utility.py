@@ -5,11 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from runner.contract.errors import IntegrityError
 from runner.genode.calibration import Calibration
 from runner.genode.cells import Cell, balanced_weights, grouped
 from runner.genode.objectives import IMAGENET_CLASSES, objective_of
 from runner.scoring.intervals import interval, spread
+
+NO_UNIT = ""
 
 Calibrations = Mapping[str, Calibration]
 
@@ -38,7 +39,7 @@ def summary(cells: list[Cell], calibrations: Calibrations | None) -> list[dict[s
                 "nfe": nfe,
                 "schedule": schedule,
                 "paired_contexts": len(own),
-                "independent_units": len(set(units)),
+                "independent_units": len(set(units) - {NO_UNIT}),
                 "reward_mean": reward["value"] if reward else None,
                 "reward_standard_error": noise.error if noise else None,
                 "reward_ci95": reward["ci95"] if reward else None,
@@ -60,12 +61,12 @@ def _estimate(values: Sequence[float], units: list[str]) -> dict[str, Any]:
 
 
 def _units(cells: list[Cell]) -> list[str]:
-    """What is independent: a context, or on ImageNet a panel of all classes."""
+    """What is independent: a context, or on ImageNet a panel of all classes.
+
+    GenODE's default plan holds out 200 classes. Without whole panels there are no units, and so no intervals.
+    """
     if cells[0].row["task"] != "imagenet64":
         return [cell.row["context_id"] for cell in cells]
-    for panel, own in grouped(cells, lambda cell: cell.row.get("panel_id")).items():
-        if len(own) != IMAGENET_CLASSES or {cell.stratum for cell in own} != set(range(IMAGENET_CLASSES)):
-            raise IntegrityError(
-                f"{own[0].row.label}: panel_id {panel!r} does not hold each class_id once.", "Complete the panel."
-            )
-    return [str(cell.row.get("panel_id")) for cell in cells]
+    panels = grouped(cells, lambda cell: cell.row.get("panel_id")).values()
+    are_whole = all(len(own) == len({cell.stratum for cell in own}) == IMAGENET_CLASSES for own in panels)
+    return [str(cell.row.get("panel_id")) if are_whole else NO_UNIT for cell in cells]

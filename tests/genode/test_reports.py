@@ -87,8 +87,9 @@ def test_one_unit_has_no_interval_and_on_imagenet_it_is_a_whole_panel():
     line = summary(cells, calibrate(training))[0]
     assert (line["paired_contexts"], line["independent_units"], line["reward_mean"]) == (1000, 1, 1)
     assert line["reward_ci95"] is line["reward_standard_error"] is None
-    with pytest.raises(IntegrityError, match="panel_id 'p'"):
-        summary(cells[2:], None)
+    partial = summary(cells[2:], calibrate(training))[0]
+    assert (partial["paired_contexts"], partial["independent_units"], partial["reward_mean"]) == (999, 0, 1)
+    assert partial["reward_ci95"] is partial["differences"]["kid"]["ci95"] is None
 
 
 @pytest.mark.parametrize(
