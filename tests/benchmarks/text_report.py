@@ -55,6 +55,9 @@ def main():
         flags = ["--backend=local", f"--device={DEVICE.kind}", *(f"--asset={asset}" for asset in assets)]
         ours, _ = timed([*RUNNER, "measure", config, "--clock=late_p_2", *flags])
         each = reloading_seconds(config, folder / "reloading", options, size("RELOADS", 4, 4))
+        stages = folder / "collected/report/stages"
+        stamps = [(stages / name).stat().st_mtime for name in ("1/request.json", "score-4/result.json")]
     theirs = 2 * anchors * statistics.mean(each)
     print(f"{anchors} anchors, {2 * anchors} images, on {DEVICE.name}: runner {ours:.0f} s, the whole process")
+    print(f"With the models loaded: {(stamps[1] - stamps[0]) / (2 * anchors):.2f} s an image")
     print(f"Reloading: {', '.join(f'{s:.1f}' for s in each)} s an image, so {theirs:.0f} s. {theirs / ours:.1f}×")
