@@ -62,6 +62,7 @@ def nothing_starts(home, tmp_path, monkeypatch):
         ("sana", {"prompts": "p.csv"}, "empty prompt.*: y"),
         ("sana", {"model": "a/absent"}, "no such file"),
         ("sana", {"model": "models/absent.safetensors"}, "no such file"),
+        ("sana", {"model": "empty"}, "no model_index.json"),
         ("sana", {"model": "bad.py"}, "line 1"),
         ("sana", {"lora": "./absent"}, "--lora"),
         ("sana", {"metrics": "fid"}, "needs a reference"),

@@ -128,6 +128,8 @@ class GenerateStage(Entry):
     image: str | None = None
     command: list[str] | None = None
     assets: dict[Name, Name] = {}
+    # A --model folder must hold one of these.
+    model_files: list[str] = []
     # The asset that completes a --model given as a single checkpoint file.
     checkpoint_base: Name | None = None
     cpu_batch: int = Field(4, ge=1)

@@ -78,6 +78,15 @@ def choose_model(task: Task, given: str | AssetSource | None, options: dict[str,
         _use_python_file(model, source.path)
     elif task.generate.checkpoint_base and _is_checkpoint(source):
         model.roles["base"] = task.generate.checkpoint_base
+    elif (
+        source.path
+        and (expected := task.generate.model_files)
+        and not any((source.path / n).exists() for n in expected)
+    ):
+        raise InputError(
+            f"{source.path} is no model for this task: it has no {' or '.join(expected)}.",
+            "Give a diffusers snapshot's folder, or a .py file; see --help.",
+        )
     return model
 
 

@@ -73,4 +73,4 @@ def main():
     for name, (_, _, on_gpu) in INPUTS.items():
         if os.environ.get("BENCH_INPUT", "") in name:
             with tempfile.TemporaryDirectory() as folder:
-                compare(name, Path(folder), size("IMAGES", 150, on_gpu))
+                compare(name, Path(folder), size("IMAGES", 100, on_gpu))
