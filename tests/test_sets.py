@@ -101,7 +101,15 @@ def test_links_are_followed_but_not_in_circles(store, tmp_path):
     assert read_as_a_stage(found) == [b"x", b"y", b"z"]
 
 
-@pytest.mark.parametrize("layout", [lambda a: a, lambda a: a.transpose(0, 3, 1, 2).copy(), np.asfortranarray])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        lambda a: a,
+        lambda a: a.transpose(0, 3, 1, 2).copy(),
+        lambda a: a.transpose(0, 3, 1, 2).reshape(5, -1),
+        np.asfortranarray,
+    ],
+)
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
 def test_arrays(store, tmp_path, layout, save):
     path = tmp_path / ("a.npy" if save is np.save else "a.npz")

@@ -14,6 +14,7 @@ from runner.sets.archives import Member
 
 Header = tuple[tuple[int, ...], bool, np.dtype[Any]]
 CHANNEL_COUNTS = (1, 3, 4)
+FLAT_SIDES: dict[tuple[int, ...], int] = {(3 * side**2,): side for side in (32, 64)}
 
 
 def read_header(file: IO[bytes]) -> Header:
@@ -33,15 +34,22 @@ def array_members(path: Path) -> Iterator[Member]:
             yield from _images(file, in_place=True)
             return
         with zipfile.ZipFile(file) as archive:
-            shapes = {name: header[0] for name, header in npz_headers(archive).items()}
+            shapes = {name: _unflattened(shape, dtype) for name, (shape, _, dtype) in npz_headers(archive).items()}
             stacks = [name for name, shape in shapes.items() if len(shape) in (3, 4)]
             if len(stacks) != 1:
                 raise ValueError(f"it should hold one array of images, and holds {shapes}")
             yield from _images(archive.open(f"{stacks[0]}.npy"), in_place=False)
 
 
+def _unflattened(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
+    """Downsampled ImageNet stores each image as CIFAR does: one row of red, green and blue planes."""
+    side = FLAT_SIDES.get(shape[1:]) if dtype == np.uint8 else None
+    return (shape[0], 3, side, side) if side else shape
+
+
 def _images(file: IO[bytes], *, in_place: bool) -> Iterator[Member]:
-    shape, by_columns, dtype = read_header(file)
+    stored, by_columns, dtype = read_header(file)
+    shape = _unflattened(stored, dtype)
     is_one_image = len(shape) == 3 and shape[2] in CHANNEL_COUNTS
     if len(shape) not in (3, 4) or is_one_image or dtype.kind not in "buif" or 0 in shape[1:]:
         raise ValueError(f"it holds {dtype} of shape {shape}, not N×H×W×C, N×C×H×W or N×H×W numbers")
@@ -49,7 +57,7 @@ def _images(file: IO[bytes], *, in_place: bool) -> Iterator[Member]:
     size = math.prod(shape[1:]) * dtype.itemsize
     if size * (shape[0] if by_columns else 1) > MAX_IMAGE_BYTES:
         raise ValueError(f"over {MAX_IMAGE_BYTES >> 30} GB would have to be read at once")
-    whole = np.frombuffer(file.read(size * shape[0]), dtype).reshape(shape, order="F") if by_columns else None
+    whole = np.frombuffer(file.read(size * shape[0]), dtype).reshape(stored, order="F") if by_columns else None
     for index in range(shape[0]):
         offset = file.tell()
         data = file.read(size) if whole is None else whole[index].tobytes()
