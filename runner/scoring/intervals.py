@@ -82,18 +82,17 @@ def interval(
     *,
     skewed: bool = False,
 ) -> tuple[float, float] | None:
-    """Student's interval. `skewed` allows for a long tail, which influence values have."""
+    """Student's interval. `skewed` is for squared distances (FID, KID), whose influence values have a long tail."""
     if (found := spread(values, groups, extra_variance)) is None:
         return None
-    margin, lean = found.margin(), 0.0
+    margin, lean, growth = found.margin(), 0.0, 0.0
     if skewed and found.error:
-        shares, count = _shares(Observed(values, group_numbers(groups)[0]), len(groups))
-        # Where a few samples carry the variance, it is known less well: Satterthwaite's degrees of freedom.
-        doubt = float(np.sum((shares / found.error) ** 4)) - 1 / count
-        margin = Spread(found.error, int(2 / max(doubt, 2 / found.degrees)) or 1).margin()
+        shares, _ = _shares(Observed(values, group_numbers(groups)[0]), len(groups))
         # The first Cornish-Fisher term of the t statistic.
         lean = float(np.sum((shares / found.error) ** 3)) * (2 * (margin / found.error) ** 2 + 1) / 6 * found.error
-    return centre - margin + min(lean, 0), centre + margin + max(lean, 0)
+        # A square's error grows with it, so the upper end is taken on the root's scale; near zero the term is capped.
+        growth = margin**2 / (4 * max(centre, margin))
+    return centre - margin + min(lean, 0), centre + margin + max(lean, 0) + growth
 
 
 def _shares(observed: Observed, size: int) -> tuple[NDArray[np.float64], int]:

@@ -52,12 +52,16 @@ def test_copies_within_a_group_add_no_evidence(count, copies, seed):
 
 
 @given(st.integers(3, 60), seeds)
-def test_a_skewed_interval_is_longer_only_on_the_side_of_the_tail(count, seed):
+def test_a_distances_interval_is_longer_on_the_side_of_the_tail_and_reaches_up_as_a_square(count, seed):
     values, groups = np.exp(2 * normal(seed, count)), list(map(str, range(count)))
     values *= np.sign(stats.skew(values))
     plain, skewed = interval(0, values, groups), interval(0, values, groups, skewed=True)
     assert skewed[0] == plain[0] and skewed[1] > plain[1]
-    assert interval(0, -values, groups, skewed=True) == pytest.approx((-skewed[1], -skewed[0]))
+    low, high = interval(0, -values, groups, skewed=True)
+    assert low < plain[0] and high == pytest.approx(1.25 * plain[1])
+    centre = 3 * plain[1]
+    root = centre**0.5 + plain[1] / (2 * centre**0.5)
+    assert interval(centre, -values, groups, skewed=True)[1] == pytest.approx(root**2)
 
 
 @given(st.floats(-9, 9), st.sampled_from(["lower", "higher"]))
