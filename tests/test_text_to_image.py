@@ -84,7 +84,9 @@ def test_mjhq_brings_its_references_and_scoring_and_stays_balanced(cli, tiny_gen
 
 
 def test_coco_equals_the_protocol_run_directly(cli, hub, scorer_assets, tmp_path, python_of):
-    rows = [{"image": {"bytes": jpeg(n, 70 + 9 * n, 60)}, "caption": f"caption {'x' * n}"} for n in range(7)]
+    # The model reads the first one's last space, and the stand-in CLIP's score of the third is clamped.
+    captions = ["a cat ", "two dogs", "boats", "a red kite", "snow", "a bus", "a train"]
+    rows = [{"image": {"bytes": jpeg(n, 70 + 9 * n, 60)}, "caption": text} for n, text in enumerate(captions)]
     parquet.write_table(pa.Table.from_pylist(rows), tmp_path / "shard.parquet")
     # The other shards are not there to fetch.
     shard = {"data/train-00000-of-00010-0.parquet": (tmp_path / "shard.parquet").read_bytes()}

@@ -24,7 +24,7 @@ from runner.store import Store
 from runner.store.hashing import digest_one
 
 # Raise this when a reader changes what it lists.
-LISTING_VERSION = 2
+LISTING_VERSION = 3
 MAX_EXPANSION = 200
 ALWAYS_ALLOWED_BYTES = 2 << 30
 TAR = (".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")

@@ -28,7 +28,8 @@ def parquet_members(path: Path) -> Iterator[Member]:
                 text = row.get(caption)
                 text = text[0] if isinstance(text, list) and text else text
                 content = Content("", "", error=None if data else "the row holds no image bytes")
-                yield Member("", data or b"", content, text.strip() if isinstance(text, str) else None)
+                # Outer spaces stay: a dataset's captions are part of a protocol, and some models read every character.
+                yield Member("", data or b"", content, (text.strip() and text) if isinstance(text, str) else None)
 
 
 def _holds_files(kind: pa.DataType) -> bool:
