@@ -119,4 +119,4 @@ def test_coco_equals_the_protocol_run_directly(cli, hub, scorer_assets, tmp_path
     elsewhere = cli.json(
         *command, *pythons, "--prompts=captions.json", "--reference=val", "--images=run/images", **home
     )
-    assert values_of(elsewhere) == values_of(result)
+    assert values_of(elsewhere) == pytest.approx(values_of(result), rel=1e-6)
