@@ -55,8 +55,7 @@ def group_numbers(*runs: Sequence[str]) -> list[NDArray[np.intp]]:
 
 def spread(values: Sequence[float | None], groups: Sequence[str], extra_variance: float = 0) -> Spread | None:
     """Samples of one group (a prompt, a place) are not independent, so the groups are the units."""
-    shares, count = _shares(Observed(values, group_numbers(groups)[0]), len(groups))
-    return Spread((float(shares @ shares) + extra_variance) ** 0.5, count - 1, extra_variance) if count > 1 else None
+    return _spread_of(*_shares(Observed(values, group_numbers(groups)[0]), len(groups)), extra_variance)
 
 
 def difference_spread(first: Observed, second: Observed, *, same_subsets: bool = False) -> Spread | None:
@@ -83,16 +82,20 @@ def interval(
     skewed: bool = False,
 ) -> tuple[float, float] | None:
     """Student's interval. `skewed` is for squared distances (FID, KID), whose influence values have a long tail."""
-    if (found := spread(values, groups, extra_variance)) is None:
+    shares, count = _shares(Observed(values, group_numbers(groups)[0]), len(groups))
+    if (found := _spread_of(shares, count, extra_variance)) is None:
         return None
     margin, lean, growth = found.margin(), 0.0, 0.0
     if skewed and found.error:
-        shares, _ = _shares(Observed(values, group_numbers(groups)[0]), len(groups))
         # The first Cornish-Fisher term of the t statistic.
         lean = float(np.sum((shares / found.error) ** 3)) * (2 * (margin / found.error) ** 2 + 1) / 6 * found.error
         # A square's error grows with it, so the upper end is taken on the root's scale; near zero the term is capped.
         growth = margin**2 / (4 * max(centre, margin))
     return centre - margin + min(lean, 0), centre + margin + max(lean, 0) + growth
+
+
+def _spread_of(shares: NDArray[np.float64], count: int, extra_variance: float) -> Spread | None:
+    return Spread((float(shares @ shares) + extra_variance) ** 0.5, count - 1, extra_variance) if count > 1 else None
 
 
 def _shares(observed: Observed, size: int) -> tuple[NDArray[np.float64], int]:
