@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -21,8 +20,6 @@ class Command:
             [os.environ.get("RUNNER_HOST_PYTHON", sys.executable), "-m", "runner", *map(str, arguments)],
             cwd=self.folder,
             env=os.environ | self.variables | {name: str(value) for name, value in variables.items()},
-            # A shell starts background jobs with Ctrl-C ignored, and children inherit that.
-            preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.PIPE,

@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import closing
 
 import docker
@@ -64,3 +65,9 @@ def hub(cli):  # noqa: F811
     with serving() as served:
         cli.variables["HF_ENDPOINT"] = served.url
         yield served
+
+
+@pytest.fixture(scope="session", autouse=True)
+def interruptible_children():
+    """A shell starts background jobs with Ctrl-C ignored, and children would inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -117,8 +117,7 @@ def test_what_a_stage_leaves_for_the_cache_reaches_the_next(backend, tmp_path):
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL])
 def test_nothing_keeps_running_after_the_host_is_stopped(backend, stop, tmp_path, request):
     program = (
-        "import pathlib, signal; from tests.test_backends import probe_worker\n"
-        "signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+        "import pathlib; from tests.test_backends import probe_worker\n"
         f"with probe_worker({backend!r}, pathlib.Path({str(tmp_path)!r})) as worker: worker.probe(do='hang')"
     )
     host = subprocess.Popen([sys.executable, "-c", program], cwd=ROOT, stderr=subprocess.DEVNULL)
