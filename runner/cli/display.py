@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from runner.text import interval_text, number, printable
@@ -29,6 +29,10 @@ def show_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with console.capture() as captured:
         console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def show_rows(rows: Sequence[Mapping[str, object]], as_json: bool) -> None:
+    show_json(rows) if as_json else show_table(list(rows[0]), [list(row.values()) for row in rows])
 
 
 def show_evaluation(evaluation: "Evaluation", *, as_json: bool) -> None:

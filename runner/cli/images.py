@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from runner.cli.display import show_json, show_table
+from runner.cli.display import show_rows
 from runner.cli.flags import AsJson, new_app, with_flags
 from runner.options import Building, take
 
@@ -39,7 +39,7 @@ def _show(backend: "Backend", environments: list["Environment"], as_json: bool) 
         }
         for e in environments
     ]
-    show_json(rows) if as_json else show_table(list(rows[0]), [list(row.values()) for row in rows])
+    show_rows(rows, as_json)
 
 
 @app.callback(invoke_without_command=True, no_args_is_help=False)

@@ -1,11 +1,7 @@
 """`runner tasks` and `runner metrics`."""
 
-from runner.cli.display import show_json, show_table
+from runner.cli.display import show_rows
 from runner.cli.flags import AsJson
-
-
-def _show(rows: list[dict[str, str]], as_json: bool) -> None:
-    show_json(rows) if as_json else show_table(list(rows[0]), [list(row.values()) for row in rows])
 
 
 def tasks(as_json: AsJson = False) -> None:
@@ -13,7 +9,7 @@ def tasks(as_json: AsJson = False) -> None:
     from runner.catalog import load_task, task_names
 
     found = map(load_task, task_names())
-    _show(
+    show_rows(
         [{"task": t.name, "summary": t.summary, "metrics": ",".join(t.metrics or t.measures)} for t in found], as_json
     )
 
@@ -27,4 +23,4 @@ def metrics(as_json: AsJson = False) -> None:
         reads = " ".join(catalog.extractors[extractor].reads for extractor in metric.extractors)
         needs = "reference" if metric.reference else "pairs" if "pair" in reads else "prompts" * ("prompt" in reads)
         rows.append({"metric": name, "better": metric.direction, "needs": needs, "definition": metric.summary})
-    _show(rows, as_json)
+    show_rows(rows, as_json)
