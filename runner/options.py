@@ -39,7 +39,7 @@ class Building:
     """Which backend runs stages, and how its environments are built."""
 
     backend: Annotated[
-        Literal["docker", "local"] | None,
+        Literal["docker", "local", "apptainer"] | None,
         Flag("Default: docker where an engine answers, else local.", variable="RUNNER_BACKEND"),
     ] = None
     torch_backend: Annotated[

@@ -24,6 +24,7 @@ class Launch:
     output: Path
     hardware: Hardware
     memory: int | None = None
+    shares_cores: bool = False
 
 
 @dataclass(frozen=True)
@@ -74,9 +75,10 @@ class Backend(ABC):
         return environment.image is None
 
 
-def stage_variables(working_folder: str, scratch: str) -> dict[str, str]:
+def stage_variables(launch: Launch, working_folder: str, scratch: str) -> dict[str, str]:
     """The same on every backend: a home of its own, Hub clients offline, and our code on the path."""
-    return {
+    # Stages side by side keep their thread count, on which sums depend, and give up the cores while they wait.
+    return ({"OMP_WAIT_POLICY": "PASSIVE"} if launch.shares_cores else {}) | {
         SERVE_VARIABLE: "1",
         "HOME": scratch,
         "TMPDIR": scratch,

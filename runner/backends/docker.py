@@ -78,7 +78,7 @@ class DockerBackend(Backend):
             "labels": [LABEL],
             "working_dir": WORKING_FOLDER,
             "environment": {name: os.environ[name] for name in INHERITED if name in os.environ}
-            | stage_variables(WORKING_FOLDER, "/tmp"),
+            | stage_variables(launch, WORKING_FOLDER, "/tmp"),
             # A rootless engine maps its root to the caller.
             "user": "0:0" if self._is_rootless else f"{os.getuid()}:{os.getgid()}",
             "group_add": [] if self._is_rootless else [str(group) for group in os.getgroups()],

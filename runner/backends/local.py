@@ -2,20 +2,17 @@
 
 import os
 import shutil
-import signal
 import site
 import subprocess
 import sys
-import tempfile
-from collections.abc import Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from uv import find_uv_bin
 
-from runner.backends.base import OUTPUT, WORKER_ARGUMENTS, Backend, Exit, Launch, Process, stage_variables
+from runner.backends.base import OUTPUT, WORKER_ARGUMENTS, Backend, Launch, Process, stage_variables
 from runner.backends.environments import TORCH_BYTES, Environment
+from runner.backends.process import Child
 from runner.contract.errors import InputError, ResourceError
 from runner.digests import digest_json
 from runner.options import Building
@@ -81,27 +78,19 @@ class LocalBackend(Backend):
         return [entry.name for entry in remove_unused(self._store, "environments/*")]
 
     def start(self, launch: Launch, request: str, log: BinaryIO) -> Process:
-        scratch = Path(tempfile.mkdtemp(prefix="runner-"))
-        view = scratch / "stage"
+        child = Child()
+        view = child.scratch / "stage"
         for name, path in (launch.mounts | {OUTPUT: launch.output}).items():
             (view / name).parent.mkdir(parents=True, exist_ok=True)
             (view / name).symlink_to(path.absolute())
         variables = {name: os.environ[name] for name in INHERITED if name in os.environ}
-        variables |= stage_variables(str(view), str(scratch))
+        variables |= stage_variables(launch, str(view), str(child.scratch))
         variables |= {
             "CUDA_VISIBLE_DEVICES": launch.hardware.uuid or "",
             "PYTHONUSERBASE": site.getuserbase(),
         }
-        process = subprocess.Popen(
-            [self.python(launch.environment), *WORKER_ARGUMENTS, request],
-            cwd=view,
-            env=variables,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=log,
-            start_new_session=True,
-        )
-        return LocalProcess(process, scratch)
+        child.start([self.python(launch.environment), *WORKER_ARGUMENTS, request], view, variables, log)
+        return child
 
     def _given(self, environment: Environment) -> Path | None:
         python = self._interpreters.get(environment.name) or self._interpreters.get("")
@@ -123,33 +112,3 @@ class LocalBackend(Backend):
                 "The environment could not be built; uv's message is above.",
                 "Check the network and the disk. Behind a proxy with its own CA, pass --ca-cert.",
             )
-
-
-class LocalProcess(Process):
-    def __init__(self, process: "subprocess.Popen[bytes]", scratch: Path) -> None:
-        assert process.stdin and process.stdout
-        self._process, self._input, self._output, self._scratch = (
-            process,
-            process.stdin,
-            process.stdout,
-            scratch,
-        )
-
-    def send(self, line: str) -> None:
-        with suppress(BrokenPipeError):
-            os.write(self._input.fileno(), f"{line}\n".encode())
-
-    def lines(self) -> Iterator[bytes]:
-        return iter(self._output)
-
-    def wait(self) -> Exit:
-        code = self._process.wait()
-        return Exit(128 - code if code < 0 else code)
-
-    def stop(self) -> None:
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self._process.pid, signal.SIGKILL)
-        self._process.wait()
-        self._input.close()
-        self._output.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
