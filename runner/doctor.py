@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from runner.backends import choose_backend
+from runner.backends.apptainer import find_apptainer
 from runner.backends.environments import TORCH_BYTES, environment_names
 from runner.contract.errors import ResourceError, RunnerError
 from runner.contract.messages import Request
@@ -39,6 +40,7 @@ def diagnose(**options: Any) -> list[Finding]:
             ("disk", _disk),
             ("environments", _environments),
             ("assets", _assets),
+            ("stage", _apptainer_stage),
         ):
             try:
                 findings += check(session)
@@ -51,7 +53,12 @@ def _problem(check: str, error: RunnerError) -> Finding:
     return Finding(check, "problem", error.cause, error.remedy, error.exit_code)
 
 
-def _engine(store: Store, setup: Setup) -> tuple[Finding, Literal["docker", "local"]]:
+def _engine(store: Store, setup: Setup) -> tuple[Finding, Literal["docker", "local", "apptainer"]]:
+    if setup.backend == "apptainer":
+        try:
+            return Finding("engine", "ok", f"Apptainer is at {find_apptainer()}."), "apptainer"
+        except ResourceError as error:
+            return _problem("engine", error), "local"
     if setup.backend == "local" or setup.python:
         return Finding("engine", "ok", "Not needed by the local backend."), "local"
     try:
@@ -78,6 +85,16 @@ def _gpu(session: Session) -> Iterator[Finding]:
     with session.worker(built, session.store.hold("scores", "doctor"), {}) as worker:
         seen = worker.ask(Request(entry="tasks.device", device=hardware.kind)).outputs["device"]
     yield Finding("gpu", "ok", f"{seen} works inside a {session.backend.name} stage.")
+
+
+def _apptainer_stage(session: Session) -> Iterator[Finding]:
+    """Whether Apptainer can start one depends on how the site set it up, and shows only by trying."""
+    environments = map(session.environment, environment_names()) if session.backend.name == "apptainer" else ()
+    if built := next(filter(session.backend.is_built, environments), None):
+        writes_result = replace(built, command=("sh", "-c", 'echo {} > "${0%/*}/result.json"'))
+        with session.worker(writes_result, session.store.hold("scores", "doctor"), {}) as worker:
+            worker.ask(Request(entry=""))
+        yield Finding("stage", "ok", "Apptainer starts an isolated stage.")
 
 
 def _disk(session: Session) -> Iterator[Finding]:

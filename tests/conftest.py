@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 from contextlib import closing
 
@@ -19,6 +20,13 @@ def engine():
         if os.environ.get("CI"):
             raise
         pytest.skip("no container engine answers")
+
+
+@pytest.fixture(scope="session")
+def apptainer(engine):
+    """With an engine, from which its images are converted."""
+    if not shutil.which("apptainer"):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("Apptainer is not on the PATH")
 
 
 @pytest.fixture(params=["local", "docker"])

@@ -51,6 +51,7 @@ def run(stage):
                 "host": [path for path in settings["paths"] if Path(path).exists()],
                 "capabilities": [s for s in Path("/proc/self/status").read_text().splitlines() if "CapEff" in s],
                 "shared_memory": os.statvfs("/dev/shm").f_blocks * os.statvfs("/dev/shm").f_frsize,
+                "scratch": os.statvfs("/tmp").f_blocks * os.statvfs("/tmp").f_frsize,
             }
     requests = stage.keep("requests", list)
     requests.append(settings.get("text"))

@@ -17,10 +17,14 @@ from runner.store import Store
 def choose_backend(store: Store, options: Building, interpreters: list[str] | None = None) -> Backend:
     if options.ca_cert and not options.ca_cert.is_file():
         raise InputError(f"--ca-cert {options.ca_cert} is not a file.", "Give the path of a PEM bundle.")
-    if interpreters and options.backend == "docker":
+    if interpreters and options.backend in ("docker", "apptainer"):
         raise InputError("--python chooses an interpreter on this machine.", "Use it with --backend local.")
     if interpreters or options.backend == "local" or (options.backend is None and sys.platform == "darwin"):
         return LocalBackend(store, options, dict(map(_parse_interpreter, interpreters or [])))
+    if options.backend == "apptainer":
+        from runner.backends.apptainer import ApptainerBackend
+
+        return ApptainerBackend(store, options)
     from runner.backends.docker import DockerBackend
 
     try:

@@ -6,9 +6,8 @@ from collections import deque
 import docker
 from docker.errors import APIError, ImageNotFound
 
-from runner.backends.environments import SHARED_LAYER, TORCH_BYTES, Environment, Layer
+from runner.backends.environments import SHARED_LAYER, TORCH_BYTES, Environment, Layer, image_tags
 from runner.contract.errors import ResourceError
-from runner.digests import digest_json
 from runner.options import Building
 from runner.progress import say
 from runner.store import Store
@@ -62,11 +61,7 @@ class Images:
         return removed
 
     def _chain(self, environment: Environment) -> list[str]:
-        tags = [self._options.base_image]
-        for layer in environment.layers:
-            digest = digest_json([tags[-1], layer.dockerfile, layer.lock, layer.install_options])
-            tags.append(f"runner-{layer.name}:{digest[:16]}")
-        return tags
+        return image_tags(environment, self._options.base_image)
 
     def _build_layer(self, layer: Layer, parent: str, tag: str) -> None:
         size = f" (it needs about {TORCH_BYTES // 10**9} GB of disk)" if layer.name == SHARED_LAYER else ""

@@ -67,6 +67,19 @@ def load_environment(name: str, torch_backend: str | None = None) -> Environment
     return Environment(name, (shared, _layer(name)))
 
 
+def image_tags(environment: Environment, base_image: str) -> list[str]:
+    """The base image, then a tag for each layer: the digest of its Dockerfile, lock and parent."""
+    tags = [base_image]
+    for layer in environment.layers:
+        digest = digest_json([tags[-1], layer.dockerfile, layer.lock, layer.install_options])
+        tags.append(f"runner-{layer.name}:{digest[:16]}")
+    return tags
+
+
+def image_name(environment: Environment, base_image: str) -> str:
+    return environment.image or image_tags(environment, base_image)[-1]
+
+
 def with_requirements(store: Store, base: Environment, requirements: list[str], *, offline: bool) -> Environment:
     """`base` and one more layer: the requirements, locked once so that they leave its versions alone."""
     pins = [match for layer in base.layers for match in PINNED_LINE.finditer(layer.lock)]

@@ -97,7 +97,8 @@ class LocalBackend(Backend):
         if environment.command or (environment.image and not python):
             raise InputError(
                 f"This stage runs in the image {environment.image}.",
-                "Use --backend docker" + ("." if environment.command else f", or --python {environment.name}=PATH."),
+                "Use --backend docker or apptainer"
+                + ("." if environment.command else f", or --python {environment.name}=PATH."),
             )
         return python
 
