@@ -19,7 +19,9 @@ from runner.progress import size_text
 
 # Entries by area. What can be computed again goes before what must be downloaded again.
 COMPUTED = ("cache/*/*/*", "prepared/*", "scores/*", "rehearsals/*", "sets/*", "digests/*", "code/*", "downloads/*")
-DOWNLOADED = ("assets/*", "environments/*")
+DOWNLOADED = ("assets/*", "environments/*", "sandboxes/*")
+# A folder for each installed bundle. The entries that its KEEPS file lists cannot be fetched again, so they stay.
+BUNDLES, KEEPS = "bundles", "keeps.txt"
 
 
 def store_root() -> Path:

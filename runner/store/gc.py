@@ -9,7 +9,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from runner.store import COMPUTED, DOWNLOADED, Store
+from runner.store import BUNDLES, COMPUTED, DOWNLOADED, KEEPS, Store
 
 
 @dataclass(frozen=True)
@@ -79,8 +79,9 @@ def _files(entry: Path) -> dict[int, int]:
 
 
 def _held(store: Store) -> set[Path]:
-    """What live processes hold. A lease whose lock is free was left by a dead one."""
-    held: set[Path] = set()
+    """What installed bundles and live processes hold. A lease whose lock is free was left by a dead one."""
+    lists = store.root.glob(f"{BUNDLES}/*/{KEEPS}")
+    held = {store.root / line for keeps in lists for line in keeps.read_text().splitlines()}
     for lock in store.root.glob("leases/*.lock"):
         lease = lock.with_suffix("")
         try:
