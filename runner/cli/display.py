@@ -73,4 +73,6 @@ def show_evaluation(evaluation: "Evaluation", *, as_json: bool) -> None:
     print()
     for remark in run_remarks(evaluation):
         print(printable(remark))
+    if evaluation.metrics:
+        print(f"To quote: {evaluation.statement()}")
     print(printable(f"Protocol {evaluation.protocol_hash[:12]}. Results are in {evaluation.folder}"))

@@ -7,6 +7,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from runner.contract.errors import InputError
 from runner.options import invalid
+from runner.results.statement import statement_of
 from runner.sets.runs import METRICS_NAME
 
 
@@ -16,13 +17,17 @@ class Estimate(BaseModel):
 
 
 class Metric(Estimate):
-    definition: str = Field(description="Its name in `runner metrics`.")
+    definition: str = Field(description="Its name in `runner metrics`, or the name of your file.")
     summary: str
     direction: Literal["lower", "higher"]
     count: int | None = Field(description="Samples behind the value; null for foreign statistics.")
     comparable: bool = Field(description="False below the count that published values use.")
     extra_variance: float = Field(0, description="Noise of the estimator that the per-sample values do not show.")
     details: dict[str, float | None] = {}
+
+    @property
+    def is_users_own(self) -> bool:
+        return self.definition.endswith(".py")
 
 
 class DroppedSample(BaseModel):
@@ -71,6 +76,10 @@ class Evaluation(BaseModel):
     extra: dict[str, Any] = Field({}, description="What only one task reports.")
     # Where it was read from or written to.
     folder: Path | None = Field(None, exclude=True)
+
+    def statement(self, *metrics: str) -> str:
+        """A sentence to quote: these metrics, or all, with the protocol that they were measured under."""
+        return statement_of(self, metrics)
 
 
 def read_evaluation(folder: Path) -> Evaluation:
