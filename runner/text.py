@@ -21,6 +21,11 @@ def interval_text(ends: Sequence[float] | None) -> str:
     return " to ".join(map(number, ends)) if ends else "-"
 
 
+def listed(given: str | Iterable[str]) -> list[str]:
+    """The values of an option that may be repeated, or hold several with commas."""
+    return [part.strip() for text in ([given] if isinstance(given, str) else given) for part in text.split(",")]
+
+
 def printable(text: object) -> str:
     return UNPRINTABLE.sub("?", str(text))
 

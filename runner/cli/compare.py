@@ -20,6 +20,10 @@ Vary = Annotated[
     list[str] | None,
     typer.Option(metavar="FIELD", help="What the experiment changed: steps, clock, guidance, dtype, seed, model, ..."),
 ]
+NoWorseWithin = Annotated[
+    list[str] | None,
+    typer.Option(metavar="METRIC:MARGIN", help="Among runs at several steps, find the fewest that lose at most this."),
+]
 Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what an earlier command wrote there.")]
 
 
@@ -30,6 +34,7 @@ def compare(
         list[str] | None,
         typer.Option(metavar="METRIC[:MARGIN]", help="Exit 1 on a regression beyond the margin, 2 if that is unknown."),
     ] = None,
+    no_worse_within: NoWorseWithin = None,
     format: Annotated[Format, typer.Option(help="What to print.")] = "table",
     output: Annotated[
         Path | None, typer.Option(metavar="FOLDER", help="Write report.html, and the result in every format.")
@@ -44,7 +49,12 @@ def compare(
     if as_json and format not in ("table", "json"):
         raise InputError(f"--json and --format {format} ask for different things.", "Keep one, or use --output.")
     found = comparison.compare(
-        *runs, vary=vary or (), fail_if_worse=fail_if_worse or (), output=output, overwrite=overwrite
+        *runs,
+        vary=vary or (),
+        fail_if_worse=fail_if_worse or (),
+        no_worse_within=no_worse_within or (),
+        output=output,
+        overwrite=overwrite,
     )
     show_comparison(found, "json" if as_json else format)
     gc.freeze()

@@ -3,15 +3,16 @@
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
+from runner.comparison.fewest_steps import fewest_steps
 from runner.comparison.gap import gaps_between
-from runner.comparison.gates import judge, parse_gates
+from runner.comparison.gates import Margins, judge, parse_margins
 from runner.comparison.notes import notes_on
 from runner.comparison.protocols import varied_fields
 from runner.contract.errors import InputError
 from runner.results import Estimate
 from runner.results.comparison import ComparedRun, Comparison, Contrast, Outcome
 from runner.results.record import Record, read_records
-from runner.text import one_line
+from runner.text import listed, one_line
 
 WORST_FIRST: tuple[Outcome, ...] = ("failed", "undecided", "passed")
 
@@ -19,7 +20,8 @@ WORST_FIRST: tuple[Outcome, ...] = ("failed", "undecided", "passed")
 def compare(
     *runs: str | Path,
     vary: str | Iterable[str] = (),
-    fail_if_worse: str | Iterable[str] | Mapping[str, float] = (),
+    fail_if_worse: Margins = (),
+    no_worse_within: Margins = (),
     output: str | Path | None = None,
     overwrite: bool = False,
 ) -> Comparison:
@@ -27,9 +29,10 @@ def compare(
 
     A gate that does not pass raises nothing: read `gate` or `exit_code`. Other failures raise `runner.RunnerError`.
     """
-    margins = parse_gates(fail_if_worse if isinstance(fail_if_worse, Mapping) else _listed(fail_if_worse))
+    margins = parse_margins(fail_if_worse, "--fail-if-worse")
+    accepted = parse_margins(no_worse_within, "--no-worse-within")
     records = read_records(runs)
-    comparison = compare_records(records, vary, margins)
+    comparison = compare_records(records, vary, margins, accepted)
     if output:
         from runner.comparison.formats import write_folder
 
@@ -38,12 +41,20 @@ def compare(
     return comparison
 
 
-def compare_records(records: Sequence[Record], vary: str | Iterable[str], margins: Mapping[str, float]) -> Comparison:
+def compare_records(
+    records: Sequence[Record], vary: str | Iterable[str], margins: Mapping[str, float], accepted: Mapping[str, float]
+) -> Comparison:
     if len(records) < 2:
         raise InputError("A comparison needs at least two runs.", "Give the base first, then the others.")
-    _check_gated(records, margins)
+    _check_gated(records, {**margins, **accepted})
     base, *others = records
-    varied = varied_fields(records, _listed(vary))
+    varied = varied_fields(records, listed(vary))
+    answers = list(fewest_steps(records, varied, accepted))
+    if accepted and not answers:
+        raise InputError(
+            "--no-worse-within finds the fewest steps, and no two of these runs differ in steps alone.",
+            "Compare runs at several --steps, or gate with --fail-if-worse.",
+        )
     contrasts: list[Contrast] = []
     notes: list[str] = []
     for other in others:
@@ -66,11 +77,8 @@ def compare_records(records: Sequence[Record], vary: str | Iterable[str], margin
         contrasts=contrasts,
         gate=next((outcome for outcome in WORST_FIRST if outcome in outcomes), None),
         notes=list(dict.fromkeys(notes)),
+        fewest_steps=answers,
     )
-
-
-def _listed(given: str | Iterable[str]) -> list[str]:
-    return [part.strip() for text in ([given] if isinstance(given, str) else given) for part in text.split(",")]
 
 
 def _check_gated(records: Sequence[Record], margins: Mapping[str, float]) -> None:

@@ -8,7 +8,7 @@ from runner.comparison.gap import Gap
 from runner.contract.errors import InputError
 from runner.results.comparison import Gate
 from runner.scoring.intervals import TAIL, Spread
-from runner.text import interval_text, number, signed
+from runner.text import interval_text, listed, number, signed
 
 # "Detectable" means missed at most this often.
 MISSES = 0.2
@@ -16,11 +16,13 @@ MOST_SAMPLES = 10_000_000
 # A Fréchet distance has an interval above this many samples, and an extrapolation above twice as many.
 FEATURE_DIMENSIONS = {"fid": 2048, "fd_dinov2": 1024, "fd_dinov2_small": 384, "fd_clip": 512}
 
+Margins = str | Iterable[str] | Mapping[str, float]
 
-def parse_gates(given: Iterable[str] | Mapping[str, float]) -> dict[str, float]:
+
+def parse_margins(given: Margins, flag: str) -> dict[str, float]:
     """Margins by metric."""
     margins: dict[str, float] = {}
-    for text in [f"{name}:{margin}" for name, margin in given.items()] if isinstance(given, Mapping) else given:
+    for text in [f"{name}:{margin}" for name, margin in given.items()] if isinstance(given, Mapping) else listed(given):
         name, colon, written = text.strip().partition(":")
         try:
             margin = float(written) if colon else 0.0
@@ -28,11 +30,11 @@ def parse_gates(given: Iterable[str] | Mapping[str, float]) -> dict[str, float]:
             margin = math.nan
         if not name or not 0 <= margin < math.inf:
             raise InputError(
-                f"--fail-if-worse cannot be {text!r}.",
+                f"{flag} cannot be {text!r}.",
                 "Write METRIC or METRIC:MARGIN, with a margin of 0 or more in the metric's own units.",
             )
         if margins.setdefault(name, margin) != margin:
-            raise InputError(f"--fail-if-worse gives {name} two margins.", "Keep one.")
+            raise InputError(f"{flag} gives {name} two margins.", "Keep one.")
     return margins
 
 

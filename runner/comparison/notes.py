@@ -32,7 +32,7 @@ def notes_on(base: Record, other: Record, gaps: Mapping[str, Gap]) -> Iterator[s
         yield f"{both} ran under different conditions: {some_of(found, 12)}."
     if ours.task != theirs.task:
         yield f"{both} are of different tasks: {ours.task} and {theirs.task}."
-    is_other_model = _model(ours) != _model(theirs)
+    is_other_model = model_digests(ours) != model_digests(theirs)
     if "images" in ours.subject and ours.subject["images"] == theirs.subject.get("images"):
         if is_other_model:
             yield f"{both} are different models, but gave identical images. Check that the weights were applied."
@@ -54,7 +54,7 @@ def notes_on(base: Record, other: Record, gaps: Mapping[str, Gap]) -> Iterator[s
             yield f"{name} needs over twice as many samples as feature dimensions to tell a difference from its bias."
 
 
-def _model(evaluation: Evaluation) -> dict[str, Any]:
+def model_digests(evaluation: Evaluation) -> dict[str, Any]:
     return {
         role: asset.get("digest")
         for role, asset in evaluation.subject.items()

@@ -20,7 +20,7 @@ def write_report(
     path = Path(output).expanduser() if output else default
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise InputError(f"{path} is no name for a report.", "Give --output a file name that ends in .html.")
-    page = render(records, None if is_single else compare_records(records, vary, {})).encode()
+    page = render(records, None if is_single else compare_records(records, vary, {}, {})).encode()
     if path.exists() and not overwrite and path.read_bytes() != page:
         raise InputError(f"{path} exists, with other content.", "Choose another --output, or pass --overwrite.")
     write_whole(path, page)

@@ -61,4 +61,5 @@ def gate_lines(comparison: Comparison) -> Iterator[tuple[str, str]]:
 
 
 def remarks(comparison: Comparison) -> list[str]:
-    return [*(f"Note: {note}" for note in comparison.notes), *(line for _, line in gate_lines(comparison))]
+    answers = [answer.message for answer in comparison.fewest_steps]
+    return [*(f"Note: {note}" for note in comparison.notes), *answers, *(line for _, line in gate_lines(comparison))]

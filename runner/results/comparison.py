@@ -9,6 +9,7 @@ from runner.results import Estimate
 
 Verdict = Literal["better", "worse", "no clear difference", "depends on sample count", "no interval"]
 Outcome = Literal["passed", "failed", "undecided"]
+Standing = Literal["no worse", "worse", "not shown"]
 
 EXIT_CODES: dict[Outcome | None, int] = {None: 0, "passed": 0, "failed": 1, "undecided": 2}
 
@@ -51,6 +52,29 @@ class Contrast(BaseModel):
     gates: dict[str, Gate] = {}
 
 
+class Loss(BaseModel):
+    at_most: float | None = Field(description="The worse end of the 95% interval of the loss; null without a bound.")
+    finding: Standing
+
+
+class FewerSteps(BaseModel):
+    run: str
+    steps: int
+    finding: Standing
+    losses: dict[str, Loss]
+
+
+class FewestSteps(BaseModel):
+    """For runs that differ in steps alone."""
+
+    against: str
+    against_steps: int
+    margins: dict[str, float] = Field(description="The loss that is accepted. Empty: none, in any metric.")
+    steps: int | None = Field(description="The fewest that are shown to be no worse; null where none are.")
+    runs: list[FewerSteps]
+    message: str
+
+
 class Comparison(BaseModel):
     format: Literal[1] = 1
     runs: list[ComparedRun] = Field(description="The base comes first.")
@@ -58,6 +82,7 @@ class Comparison(BaseModel):
     contrasts: list[Contrast]
     gate: Outcome | None = Field(description="The worst outcome of any gate; null without gates.")
     notes: list[str]
+    fewest_steps: list[FewestSteps] = []
     # Where it was written to.
     folder: Path | None = Field(None, exclude=True)
 

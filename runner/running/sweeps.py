@@ -4,14 +4,14 @@ import json
 import os
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from runner.catalog import load_task
+from runner.catalog import load_task, look_up
 from runner.catalog.models import Task
 from runner.contract.errors import InputError
 from runner.contract.files import write_whole
@@ -20,10 +20,12 @@ from runner.options import flag_name
 from runner.progress import say
 from runner.results.folder import RunFolder
 from runner.running import run
+from runner.running.job import Job
 from runner.running.jobs import new_job
 from runner.store import Store
 
 if TYPE_CHECKING:
+    from runner.comparison.gates import Margins
     from runner.results.comparison import Comparison
 
 SWEEP_NAME = "sweep.json"
@@ -70,40 +72,52 @@ def _short(value: object) -> str:
     return re.sub(r"[^\w.-]+", "-", Path(str(value)).name)[:40]
 
 
-def sweep(task: str | Path, *, output: str | Path | None = None, **options: Any) -> "Comparison":
+def sweep(
+    task: str | Path, *, output: str | Path | None = None, no_worse_within: "Margins" = (), **options: Any
+) -> "Comparison":
     """Run each combination of the options given as lists, and compare the later runs with the first.
 
     Takes the keywords of `runner.run`. The same call resumes.
     """
     from runner.comparison import compare_records
     from runner.comparison.formats import write_folder
+    from runner.comparison.gates import parse_margins
     from runner.results.record import read_record
 
+    accepted = parse_margins(no_worse_within, "--no-worse-within")
     planned = variants(task, options)
+    if accepted and len({str(chosen.get("steps")) for chosen in planned.values()}) < 2:
+        raise InputError("--no-worse-within finds the fewest of several steps.", "List them, as in --steps 20,12,8.")
     if len(planned) < 2:
         raise InputError("A sweep needs a list of values, such as steps=[4, 8].", "For one run, call `runner.run`.")
     folder = Path(output).expanduser() if output else None
-    _check(str(task), planned, folder)
+    _check(str(task), planned, folder, accepted)
     records = []
     for position, (label, chosen) in enumerate(planned.items(), 1):
         say(f"Run {position} of {len(planned)}: {label}")
         evaluation = run(task, output=folder and folder / label, **chosen)
         assert evaluation.folder
         records.append(replace(read_record(evaluation.folder), label=label))
-    comparison = compare_records(records, VARIED, {})
+    comparison = compare_records(records, VARIED, {}, accepted)
     name = f"{records[0].evaluation.task}-sweep-{digest_json([record.path.name for record in records])[:8]}"
     comparison.folder = folder or Path("runs", name)
     write_folder(comparison, records, comparison.folder, overwrite=True)
     return comparison
 
 
-def _check(task: str, planned: dict[str, dict[str, Any]], folder: Path | None) -> None:
+def _check(task: str, planned: dict[str, dict[str, Any]], folder: Path | None, judged: Iterable[str]) -> None:
     """A wrong value at the end of a list is found before the first run. Claims the folder for this sweep."""
     from runner.running.self_measured import SelfMeasuredJob
 
     make_job = SelfMeasuredJob if load_task(task).measures else new_job
     with closing(Store()) as store:
-        settings = {label: make_job(store, task, chosen).settings for label, chosen in planned.items()}
+        settings = {}
+        for label, chosen in planned.items():
+            job = make_job(store, task, chosen)
+            settings[label] = job.settings
+            measured = job.scorer.selection.metrics if isinstance(job, Job) else job.task.measures
+            for name in judged:
+                look_up("measured metric", name, measured)
     if folder is None:
         return
     listing, marker = json.dumps({"runs": list(planned)}, indent=2) + "\n", folder / SWEEP_NAME

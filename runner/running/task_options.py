@@ -10,7 +10,7 @@ from runner.options import Flag, Generating, Scoring, Setup, flag_name, take
 
 TYPES = {"int": int, "float": float, "str": str, "bool": bool, "path": str, "asset": str, "clock": str}
 METAVARS = {"int": "N", "float": "X", "str": "TEXT", "path": "PATH", "asset": "PATH|ID", "clock": "NAME|FILE"}
-RESERVED = {"task", "output", "json", "help", "dry_run", "export_samples", "adapter"}
+RESERVED = {"task", "output", "json", "help", "dry_run", "export_samples", "adapter", "no_worse_within"}
 
 
 @dataclass(frozen=True)
