@@ -50,11 +50,18 @@ def load_task(name_or_path: str) -> Task:
         table = _merged(load_task(parent).model_dump(exclude_unset=True), table)
     task = validated(Task, table | {"name": path.stem, "folder": path.parent.resolve()}, f"The manifest {path}")
     catalog = builtin_catalog()
-    for definition in task.metrics.values():
-        look_up("metric", definition, catalog.metrics)
+    for name, definition in task.metrics.items():
+        if is_metric_file(definition):
+            task.metrics[name] = str(task.folder / Path(definition).expanduser())
+        else:
+            look_up("metric", definition, catalog.metrics)
     for asset in task.generate.assets.values():
         look_up("asset", asset, catalog.assets | task.assets)
     return task
+
+
+def is_metric_file(definition: str) -> bool:
+    return definition.endswith(".py")
 
 
 def anchored(assets: Mapping[str, AssetSource], folder: Path) -> dict[str, AssetSource]:

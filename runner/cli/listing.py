@@ -5,7 +5,18 @@ from runner.cli.flags import AsJson
 
 
 def tasks(as_json: AsJson = False) -> None:
-    """List the built-in tasks."""
+    """List the built-in tasks.
+
+    A task of your own is a TOML file, given to `runner run --task`. It starts from one of these:
+
+    \b
+      like = "sd15"
+      summary = "Our model on our prompts"
+      prompts = "prompts.csv"
+      metrics = { clip = "clip_original", sharpness = "sharpness.py" }
+      assets.ours.path = "model.py"
+      generate.assets.model = "ours"
+    """
     from runner.catalog import load_task, task_names
 
     found = map(load_task, task_names())
@@ -15,7 +26,18 @@ def tasks(as_json: AsJson = False) -> None:
 
 
 def metrics(as_json: AsJson = False) -> None:
-    """List the metrics, and what each needs."""
+    """List the metrics, and what each needs.
+
+    A metric of your own is a Python file, named in --metrics. It gives a number for each sample:
+
+    \b
+      # /// script
+      # [tool.runner]
+      # direction = "higher"
+      # ///
+      def score(samples):
+          return [sample.image.std() for sample in samples]
+    """
     from runner.catalog import builtin_catalog
 
     catalog, rows = builtin_catalog(), []

@@ -66,7 +66,7 @@ class FmowJob(Job):
         selection = super()._select_metrics()
         if self.scoring.metrics or self._dataset["caption_root"]:
             return selection
-        kept = {name: d for name, d in selection.definitions.items() if name not in selection.needs_prompts}
+        kept = {name: d for name, d in self.task.metrics.items() if name not in selection.needs_prompts}
         return Selection(kept, self.scoring)
 
     def _list(self) -> list[Candidate]:

@@ -3,12 +3,14 @@
 import math
 import re
 from copy import copy
+from pathlib import Path
 
-from runner.catalog import builtin_catalog, look_up
-from runner.catalog.models import ExtractorEntry, MetricEntry
+from runner.catalog import builtin_catalog, is_metric_file, look_up
+from runner.catalog.models import AssetSource, ExtractorEntry, MetricEntry
 from runner.contract.errors import InputError
 from runner.contract.stages import Decoding, Extraction, Measure
 from runner.options import Scoring
+from runner.scoring.metric_files import read_metric_file, refuse_shared_module_names, reported_name
 from runner.sets.model import ImageSet, Statistics
 
 MAX_CURVE_POINTS = 100
@@ -16,12 +18,22 @@ STATISTICS_EXTRACTOR = "inception"
 
 
 def parse_metrics(text: str | None, aliases: dict[str, str] | None = None) -> dict[str, str]:
-    """Reported name -> definition. A task's own names come first."""
+    """Reported name -> definition, which is a name in the catalog or a Python file. A task's own names come first."""
     known = {name: name for name in builtin_catalog().metrics} | (aliases or {})
-    names = [name.replace("-", "_") for name in re.split(r"[,\s]+", (text or "").lower()) if name]
-    if text is not None and not names:
+    chosen: dict[str, str] = {}
+    for part in map(str.strip, (text or "").split(",")):
+        # A file's path may hold spaces; names may be separated by them.
+        for word in [part] if is_metric_file(part) and Path(part).expanduser().is_file() else part.split():
+            if is_metric_file(word):
+                name, definition = reported_name(Path(word)), word
+            else:
+                name = word.lower().replace("-", "_")
+                definition = look_up("metric", name, known)
+            if chosen.setdefault(name, definition) != definition:
+                raise InputError(f"Two of the --metrics are named {name}.", "Rename one of the files.")
+    if text is not None and not chosen:
         raise InputError("--metrics is empty.", "Name at least one; `runner metrics` lists them.")
-    return {name: look_up("metric", name, known) for name in names}
+    return chosen
 
 
 def default_metrics(
@@ -42,9 +54,18 @@ def default_metrics(
 
 class Selection:
     def __init__(self, definitions: dict[str, str], options: Scoring) -> None:
-        catalog = builtin_catalog()
-        self.definitions, self.options = definitions, options
-        self.metrics: dict[str, MetricEntry] = {name: catalog.metrics[d] for name, d in definitions.items()}
+        catalog, self.options = builtin_catalog(), options
+        files = {n: read_metric_file(n, Path(d).expanduser()) for n, d in definitions.items() if is_metric_file(d)}
+        refuse_shared_module_names(files.values())
+        # A protocol holds no paths.
+        self.definitions = definitions | {name: file.path.name for name, file in files.items()}
+        self.metrics: dict[str, MetricEntry] = {
+            name: files[name].metric if name in files else catalog.metrics[d] for name, d in definitions.items()
+        }
+        self._extractors = catalog.extractors | {file.metric.extractors[0]: file.extractor for file in files.values()}
+        # What users' metric files bring along.
+        self.sources: dict[str, AssetSource] = {n: s for file in files.values() for n, s in file.sources.items()}
+        self.dependencies = sorted({needed for file in files.values() for needed in file.dependencies})
         self.decoding = _decoding(options)
         self.curve_at(0)
         # Set where statistics are to be saved: whether each image's features go into the file.
@@ -68,7 +89,7 @@ class Selection:
     def extractors(self) -> dict[str, ExtractorEntry]:
         names = [name for metric in self.metrics.values() for name in metric.extractors]
         names += [] if self.saves_features is None else [STATISTICS_EXTRACTOR]
-        return {name: builtin_catalog().extractors[name] for name in names}
+        return {name: self._extractors[name] for name in names}
 
     @property
     def asset_names(self) -> list[str]:

@@ -27,7 +27,7 @@ def summarise(
     counts = _counts(scorer, outputs, ours, theirs)
     protocol: dict[str, Any] = scorer.protocol() | {
         "samples": {"count": ours.count},
-        "reference": theirs and _described(theirs),
+        "reference": theirs and described(theirs),
     }
     if selection.needs_prompts:
         protocol["samples"]["prompts"] = digest_json([(sample.id, sample.prompt) for sample in samples])
@@ -41,7 +41,7 @@ def summarise(
         task="score",
         protocol=protocol,
         protocol_hash=digest_json(protocol),
-        subject=_described(ours),
+        subject=described(ours),
         provenance={
             "runner": metadata.version("runner"),
             "backend": scorer.session.backend.name,
@@ -58,7 +58,7 @@ def summarise(
     return evaluation, _rows(outputs, samples)
 
 
-def _described(found: AnySet) -> dict[str, Any]:
+def described(found: AnySet) -> dict[str, Any]:
     """Our statistics stand for the set that they were made from, so both give one protocol."""
     if isinstance(found, Statistics) and not found.header:
         return {"digest": found.digest, "count": found.count, "protocol": "unknown"}
@@ -145,7 +145,7 @@ def _warnings(scorer: Scorer, metrics: dict[str, Metric], counts: Counts) -> Ite
             customary = scorer.selection.metrics[name].customary
             yield f"{name}: too few samples to quote. Published values use {customary:,} or more in each set."
     for name, asset in scorer.assets.items():
-        if asset.standing == "supplied":
+        if asset.standing == "supplied" and name not in scorer.selection.sources:
             yield f"The asset {name} was supplied and is not known to be the published one."
     if counts.dropped:
         yield f"Left out: {some_of([f'{drop.id} ({drop.reason})' for drop in counts.dropped], 4)}."

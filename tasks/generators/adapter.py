@@ -1,15 +1,8 @@
 """A user's Python file with `generate(samples, context)`. docs/your-model.md describes it."""
 
-import importlib.util
-import inspect
 import random
 import sys
-import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
-from types import ModuleType
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -21,49 +14,9 @@ from runner.contract.stages import GenerateSettings
 from tasks.data.decoding import Pixels, as_viewed
 from tasks.generators import Batch
 from tasks.stage import Stage
+from tasks.users_code import Context, call_with, file_or_folder, import_file, takes_context
 
 RANGE_TOLERANCE = 1e-3
-
-
-@dataclass(frozen=True, eq=False)
-class Context:
-    """The same object for every batch, so it can key a `functools.cache`."""
-
-    device: str
-    folder: Path
-    assets: dict[str, Path]
-    options: dict[str, Any]
-
-
-@contextmanager
-def users_code(folder: Path) -> Iterator[None]:
-    """An exception in the user's file is reported with its line there."""
-    try:
-        yield
-    except (MemoryError, ModuleNotFoundError):
-        raise
-    except (Exception, SystemExit) as error:
-        if type(error).__name__ == "OutOfMemoryError":
-            raise
-        frames = [f for f in traceback.extract_tb(error.__traceback__) if f.filename.startswith(str(folder))]
-        where = f" at {Path(frames[-1].filename).name}, line {frames[-1].lineno}" if frames else ""
-        raise InputError(
-            f"Your model failed{where}: {type(error).__name__}: {error}",
-            "The traceback is in the stage's log.txt, inside the output folder. A stage has no network.",
-        ) from error
-
-
-def import_file(path: Path, *functions: str) -> ModuleType:
-    sys.path.insert(0, str(path.parent))
-    specification = importlib.util.spec_from_file_location("users_model", path)
-    assert specification and specification.loader
-    module = sys.modules[specification.name] = importlib.util.module_from_spec(specification)
-    with users_code(path.parent):
-        specification.loader.exec_module(module)
-    for name in functions:
-        if not callable(getattr(module, name, None)):
-            raise InputError(f"{path.name} defines no function `{name}`.", "See docs/your-model.md.")
-    return module
 
 
 class Adapter:
@@ -71,28 +24,16 @@ class Adapter:
         options = dict(settings.options)
         folder = stage.asset("model").absolute()
         self._generate = import_file(folder / options.pop("adapter"), "generate").generate
-        assets = {name: _file_or_folder(stage.asset(name).absolute()) for name in stage.request.assets}
+        assets = {name: file_or_folder(stage.asset(name)) for name in stage.request.assets}
         self._context = Context(stage.request.device, folder, assets, options)
-        self._takes_context = len(inspect.signature(self._generate).parameters) > 1
-        self.resolved = {"generator": "adapter"} | (options if self._takes_context else {})
+        self.resolved = {"generator": "adapter"} | (options if takes_context(self._generate) else {})
 
     def __call__(self, samples: list[Sample]) -> Batch:
         _seed_global_generators(samples[0].seed or 0)
         given = [replace(sample, metadata=dict(sample.metadata or {})) for sample in samples]
-        with users_code(self._context.folder):
-            made = list(self._generate(given, self._context) if self._takes_context else self._generate(given))
-        if len(made) != len(samples):
-            raise InputError(
-                f"Your model returned {len(made)} images for {len(samples)} samples.",
-                "Return one each, in order.",
-            )
+        made = call_with(self._generate, given, self._context, "model")
         converted = [_to_pixels(image, sample.id) for image, sample in zip(made, samples, strict=True)]
         return Batch([pixels for pixels, _ in converted], {"pixels": [finite for _, finite in converted]})
-
-
-def _file_or_folder(folder: Path) -> Path:
-    inside = list(folder.iterdir())
-    return inside[0] if len(inside) == 1 and inside[0].is_file() else folder
 
 
 def _seed_global_generators(seed: int) -> None:

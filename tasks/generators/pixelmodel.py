@@ -5,9 +5,9 @@ import torch
 from runner.contract.samples import Sample
 from runner.contract.stages import GenerateSettings
 from tasks.generators import Batch
-from tasks.generators.adapter import import_file, users_code
 from tasks.sampling.tensors import finite_rows
 from tasks.stage import Stage
+from tasks.users_code import import_file, users_code
 
 
 class PixelModel:

@@ -13,6 +13,7 @@ from runner.contract.errors import InputError, IntegrityError
 from tasks.sampling.solvers import Field
 from tasks.sequences.forecast_windows import TIME_COLUMNS
 from tasks.sequences.otflow import Config, OTFlow
+from tasks.users_code import import_file, users_code
 from tasks.weights import load_exactly, loading
 
 MIN_CHECKPOINT_BYTES = 1024
@@ -81,8 +82,6 @@ class Adapter(Backbone):
     """A user's file with `load(checkpoint, device)`."""
 
     def __init__(self, path: Path, checkpoint: Path | None, device: torch.device) -> None:
-        from tasks.generators.adapter import import_file, users_code
-
         self._users_code = partial(users_code, path.parent)
         load = import_file(path, "load").load
         with self._users_code():
