@@ -1,9 +1,6 @@
 """What is being evaluated: the model's assets, the generator that runs it, and its environment."""
 
-import glob
-import re
 from dataclasses import dataclass, field
-from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 
@@ -11,24 +8,16 @@ from runner.assets import Asset
 from runner.assets.selection import PIXELMODEL
 from runner.assets.sources import WEIGHT_SUFFIXES, source_from_text
 from runner.backends.environments import Environment, with_requirements
-from runner.catalog import anchored, builtin_catalog, parse_toml, validated
-from runner.catalog.models import AssetSource, Entry, FileName, Name, Task
+from runner.catalog import anchored, builtin_catalog
+from runner.catalog.models import AssetSource, Task
 from runner.contract.errors import InputError
 from runner.options import flag_name
+from runner.scripts import Script, code_source, read_declaration
 from runner.session import Session
-from runner.sets.text import read_text
-
-# Python's inline script metadata (PEP 723).
-SCRIPT_BLOCK = re.compile(r"^# /// script *\n((?:#.*\n)*?)# /// *$", re.MULTILINE)
 
 
-class Declaration(Entry):
-    """What a user's file says of itself: `dependencies`, and the table `[tool.runner]`."""
-
-    dependencies: list[str] = []
+class Declaration(Script):
     image: str | None = None
-    include: list[FileName] = []
-    assets: dict[Name, AssetSource] = {}
 
 
 @dataclass
@@ -102,30 +91,10 @@ def _use_python_file(model: Model, path: Path) -> None:
     model.generator, model.adapter, model.declaration = (
         "tasks.generators.adapter",
         path.name,
-        _declaration(path),
+        read_declaration(Declaration, path),
     )
     if clashes := model.declaration.assets.keys() & {*model.roles, *model.sources, *builtin_catalog().assets}:
         raise InputError(f"{path} declares the asset {min(clashes)}, and that name is taken.", "Rename it.")
-    files = [glob.escape(file) for file in _imported_files(path)]
-    model.sources[name] = AssetSource(path=folder, include=files + model.declaration.include)
+    model.sources[name] = code_source(path, model.declaration.include)
     model.sources |= anchored(model.declaration.assets, folder)
     model.roles |= {asset: asset for asset in model.declaration.assets}
-
-
-def _declaration(path: Path) -> Declaration:
-    if not (block := SCRIPT_BLOCK.search(read_text(path))):
-        return Declaration()
-    table = parse_toml(re.sub(r"(?m)^# ?", "", block[1]), path)
-    ours = table.get("tool", {}).get("runner", {}) | {"dependencies": table.get("dependencies", [])}
-    return validated(Declaration, ours, f"The script block of {path}")
-
-
-def _imported_files(path: Path) -> list[str]:
-    """The file, and the modules beside it that it imports. None of them is run."""
-    finder = ModuleFinder([str(path.parent.absolute())])
-    try:
-        finder.run_script(str(path.absolute()))
-    except SyntaxError as error:
-        raise InputError(f"{error.filename}, line {error.lineno}: {error.msg}.", "Correct it.") from None
-    found = (getattr(module, "__file__", None) for module in finder.modules.values())
-    return sorted(Path(file).relative_to(path.parent.absolute()).as_posix() for file in found if file)
