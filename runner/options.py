@@ -81,7 +81,9 @@ class Setup(Building, Fetching):
 class Scoring:
     """What is measured, and how."""
 
-    metrics: Annotated[str | None, Flag("Comma-separated; `runner metrics` lists them.", "NAMES")] = None
+    metrics: Annotated[str | None, Flag("Comma-separated: from `runner metrics`, or your Python files.", "NAMES")] = (
+        None
+    )
     fid_protocol: Annotated[
         Literal["pytorch-fid", "torch-fidelity", "torchmetrics", "clean"],
         Flag("Whose preprocessing feeds Inception."),

@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from runner.cli.compare import show_comparison
+from runner.cli.compare import NoWorseWithin, show_comparison
 from runner.cli.display import show_evaluation, show_json, show_table
 from runner.cli.flags import AsJson, new_app, with_flags
 from runner.contract.errors import InputError
 from runner.options import Generating, Scoring, Setup, flag_name
 
 PASS_ARGUMENTS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
-SWEEPS = "A list of values, such as --steps 4,8,20, runs each and compares them."
+SWEEPS = "A list of values, such as --steps 20,8,4, runs each and compares them with the first."
 TaskName = Annotated[str, typer.Option("--task", metavar="NAME", help="One of `runner tasks`, or a manifest's path.")]
 
 
@@ -49,6 +49,7 @@ def run(
     output: Annotated[Path | None, typer.Option(metavar="FOLDER", help="Default: runs/TASK-DIGEST.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show downloads and GPU memory; run nothing.")] = False,
     export_samples: Annotated[Path | None, typer.Option(metavar="FILE", help="Only write the sample list.")] = None,
+    no_worse_within: NoWorseWithin = None,
     as_json: AsJson = False,
     **options: Any,
 ) -> None:
@@ -59,13 +60,14 @@ def run(
     if export_samples and load_task(task).measures:
         raise InputError(f"The task {task} has no sample list: its model decides the examples.", "Run it instead.")
     planned = sweeps.variants(task, options)
-    if len(planned) > 1:
+    if len(planned) > 1 or no_worse_within:
         if export_samples:
             raise InputError("--export-samples writes the list of one run.", "Give each option one value.")
         if dry_run:
             _show_previews({label: preview.dry_run(task, **chosen) for label, chosen in planned.items()}, as_json)
         else:
-            show_comparison(sweeps.sweep(task, output=output, **options), "json" if as_json else "table")
+            swept = sweeps.sweep(task, output=output, no_worse_within=no_worse_within or (), **options)
+            show_comparison(swept, "json" if as_json else "table")
         return
     [options] = planned.values()
     if export_samples:

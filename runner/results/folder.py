@@ -65,7 +65,7 @@ class RunFolder:
         changes = [change for part in binding for change in differences(stored.get(part), wanted[part])]
         if changes:
             listed = some_of([f"{name} is {old!r} there and {new!r} now"[:200] for name, old, new in changes], 4)
-            hint = f" To add metrics, run `runner score {self.path} --metrics ...`." if self.is_finished else ""
+            hint = f" To add metrics, run `runner score {self.path} --add --metrics ...`." if self.is_finished else ""
             raise InputError(f"{self.path} holds another run: {listed}.", remedy + hint)
 
     @contextmanager

@@ -32,6 +32,7 @@ def score(
     prompts: str | Path | None = None,
     output: str | Path | None = None,
     save_stats: str | Path | None = None,
+    add: bool = False,
     **options: Any,
 ) -> Evaluation:
     """Score a set of images, alone or against a reference set or statistics file.
@@ -40,6 +41,10 @@ def score(
     """
     setup, scoring = take(Setup, options), take(Scoring, options)
     refuse_unknown(options)
+    if add:
+        from runner.scoring.adding import add_metrics
+
+        return add_metrics(generated, reference, prompts, output, save_stats, setup, scoring)
     named = parse_metrics(scoring.metrics)
     statistics_file = Path(save_stats).expanduser() if save_stats else None
     if statistics_file and (statistics_file.exists() or statistics_file.suffix != ".npz"):

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from runner.assets import Asset
+from runner.backends.environments import with_requirements
 from runner.contract.errors import InputError, IntegrityError, ResourceError
 from runner.contract.messages import Request
 from runner.contract.samples import write_samples
@@ -31,7 +32,10 @@ class Scorer:
     def __init__(self, session: Session, selection: Selection, **for_reference: int | None) -> None:
         """`for_reference` holds what a protocol does to reference images only: fields of `Decoding`."""
         self.session, self.selection, self.options = session, selection, selection.options
+        session.assets.known |= selection.sources
         self.environment = session.environment("scorer")
+        if (needed := selection.dependencies) and session.backend.follows_lock(self.environment):
+            self.environment = with_requirements(session.store, self.environment, needed, offline=session.setup.offline)
         self.decoding: dict[Side, Decoding] = {
             "generated": selection.decoding,
             "reference": selection.decoding.model_copy(update=for_reference),
