@@ -73,8 +73,29 @@ class Setup(Building, Fetching):
 
     device: Annotated[str, Flag("auto, cpu, cuda, cuda:N or mps.", "DEVICE", "RUNNER_DEVICE")] = "auto"
     python: Annotated[list[str] | None, Flag("Run stages with this interpreter (local backend).", "[ENV=]PATH")] = None
-    memory: Annotated[str | None, Flag("Memory limit of a container, such as 16g.", "SIZE")] = None
+    memory: Annotated[str | None, Flag("Memory limit of a container or Slurm job, such as 16g.", "SIZE")] = None
     no_cache: Annotated[bool, Flag("Neither read nor keep cached features and results.")] = False
+    stall_timeout: Annotated[
+        float | None,
+        Flag("Stop a stage after this long without progress; 0: never. Default: 3600.", "SECONDS", least=0),
+    ] = None
+
+
+@dataclass(frozen=True)
+class Spreading:
+    """Over how many devices `run` and `score` work, and whose. The numbers do not depend on it."""
+
+    gpus: Annotated[str | None, Flag("A stage process on each of these GPUs.", "all|0,1", "RUNNER_GPUS")] = None
+    shards: Annotated[int | None, Flag("How many stage processes, or jobs.", "N", least=1, most=1024)] = None
+    executor: Annotated[
+        Literal["here", "slurm"], Flag("slurm: each stage process is a job.", variable="RUNNER_EXECUTOR")
+    ] = "here"
+    slurm_partition: Annotated[str | None, Flag("Default: the cluster's.", "NAME", "RUNNER_SLURM_PARTITION")] = None
+    slurm_account: Annotated[str | None, Flag("The account to charge.", "NAME", "RUNNER_SLURM_ACCOUNT")] = None
+    slurm_time: Annotated[
+        str, Flag("Minutes or [D-]HH:MM:SS. A job that reaches it is requeued.", "TIME", "RUNNER_SLURM_TIME")
+    ] = "60"
+    slurm_option: Annotated[list[str] | None, Flag("Any other option of sbatch.", "NAME=VALUE")] = None
 
 
 @dataclass(frozen=True)
@@ -170,7 +191,9 @@ def flag_of(annotation: Any) -> Flag:
 
 def _as_typed(name: str, value: Any) -> Any:
     """Python callers may give lists, mappings and paths where the shell gives text."""
-    if name in ("asset", "python"):
+    if name in ("gpus", "slurm_time") and isinstance(value, int):
+        return str(value)
+    if name in ("asset", "python", "slurm_option"):
         if isinstance(value, Mapping):
             return [f"{key}={path}" for key, path in value.items()]
         return [str(value)] if isinstance(value, str | Path) else value

@@ -31,12 +31,13 @@ class Meter:
     def show(self, label: str, done: int, total: int) -> None:
         now = time.monotonic()
         style: dict[str, Any] = {"unit": self._unit or "it", "unit_scale": self._unit == "B"}
-        if label != self._label:
+        if label != self._label or done < self._first:
             self.close()
             self._label, self._started, self._printed, self._first = label, now, now, done
             if sys.stderr.isatty():
                 self._bar = tqdm(desc=label, total=total, initial=done, leave=False, **style)
         if self._bar is not None:
+            self._bar.total = total
             self._bar.update(done - self._bar.n)
         elif now - self._printed >= SECONDS_BETWEEN_LINES:
             self._printed = now

@@ -26,7 +26,7 @@ Indices = NDArray[np.intp]
 
 def run(stage: Stage) -> dict[str, Any]:
     settings = ScoreSettings.model_validate(stage.request.settings)
-    extraction = OnePass(stage, settings, {side: stage.samples(side) for side in ("generated", "reference")})
+    extraction = OnePass.of(stage, settings)
     outputs = ScoreOutputs(sides=extraction.run())
     if settings.rehearsal:
         return outputs.model_dump()

@@ -10,6 +10,7 @@ from runner.contract.errors import InputError
 from runner.contract.files import atomic
 from runner.contract.messages import NEW_CACHE_NAME, Progress, Request
 from runner.contract.samples import Sample, read_samples
+from runner.digests import digest_bytes
 
 Kept = TypeVar("Kept")
 SECONDS_BETWEEN_REPORTS = 0.2
@@ -25,17 +26,28 @@ class Cache:
     def entries(self, group: str, pattern: str = "[!.]*") -> list[Path]:
         return [path for root in (self._new, self._old) for path in sorted((root / group).glob(pattern))]
 
-    def find(self, group: str, name: str) -> Path | None:
-        found = next(iter(self.entries(group, name)), None)
-        if found:
-            self.note_use(found)
-        return found
-
     def note_use(self, entry: Path) -> None:
         self.used.add(f"{entry.parent.name}/{entry.name}")
 
     def create(self, group: str, name: str) -> AbstractContextManager[Path]:
         return atomic(self._new / group / name)
+
+    def growing(self, group: str, name: str) -> Path:
+        """For an entry that is appended to, and whose reader can tell where it is whole."""
+        (self._new / group).mkdir(parents=True, exist_ok=True)
+        return self._new / group / name
+
+    def save(self, group: str, name: str, content: bytes) -> None:
+        with self.create(group, f"{name}-{digest_bytes(content)[:16]}") as path:
+            path.write_bytes(content)
+
+    def load(self, group: str, name: str) -> bytes | None:
+        """What `save` kept, unless it is damaged."""
+        for entry in self.entries(group, f"{name}-*"):
+            if entry.name.endswith(digest_bytes(content := entry.read_bytes())[:16]):
+                self.note_use(entry)
+                return content
+        return None
 
 
 class Stage:

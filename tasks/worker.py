@@ -1,21 +1,24 @@
 """A stage process: `python -m tasks.worker REQUEST`.
 
 With RUNNER_SERVE set it then takes further requests, one path a line, from standard input, and
-stops at once when that closes.
+stops at once when that closes. An empty line asks where its threads stand.
 """
 
 import errno
+import faulthandler
 import os
 import queue
 import signal
 import sys
 import threading
 import traceback
+from concurrent.futures import BrokenExecutor
+from contextlib import suppress
 from importlib import import_module, metadata
 from pathlib import Path
 from typing import Any, TextIO
 
-from runner.contract.errors import InputError, ResourceError, RunnerError
+from runner.contract.errors import InputError, ResourceError, RunnerError, disk_full
 from runner.contract.files import write_whole
 from runner.contract.messages import RESULT_NAME, SERVE_VARIABLE, Failure, Progress, Request, Result
 from tasks.stage import Stage
@@ -32,7 +35,8 @@ def answer(path: Path, events: TextIO, kept: dict[str, Any]) -> None:
         outputs = import_module(stage.request.entry).run(stage)
         result = Result(outputs=outputs, versions=_versions(), cache_used=sorted(stage.cache.used))
     except Exception as error:
-        traceback.print_exc()
+        with suppress(OSError):  # The log may be on the disk that is full.
+            traceback.print_exc()
         known = _explained(error)
         result = Result(failure=Failure(kind=known.kind, cause=known.cause, remedy=known.remedy))
     write_whole(path.with_name(RESULT_NAME), result.model_dump_json())
@@ -48,7 +52,11 @@ def _explained(error: Exception) -> RunnerError:
             "Pass a smaller --batch-size or --size, or use a larger GPU.",
         )
     if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-        return ResourceError("The disk is full.", "Free some space, and run the same command to resume.")
+        return disk_full()
+    if isinstance(error, BrokenExecutor):
+        return ResourceError(
+            "A decoding process was killed, most likely for memory.", "Give the stage more memory, or fewer --workers."
+        )
     if isinstance(error, ModuleNotFoundError):
         return InputError(
             f"The stage's environment has no module {error.name!r}.",
@@ -67,7 +75,7 @@ def _versions() -> dict[str, str]:
 
 def _listen(source: TextIO, requests: "queue.SimpleQueue[str]") -> None:
     for line in source:
-        requests.put(line.rstrip("\n"))
+        requests.put(path) if (path := line.rstrip("\n")) else faulthandler.dump_traceback()
     # The host has gone. Take our decoding processes along.
     if os.getpgrp() == os.getpid() != 1:
         os.killpg(0, signal.SIGKILL)

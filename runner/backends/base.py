@@ -24,6 +24,10 @@ class Launch:
     output: Path
     hardware: Hardware
     memory: int | None = None
+    # It is stopped after this long without progress; never, at 0.
+    stall_seconds: float = 0
+    # Where several share the output: the folder of this one's log, and whether they share cores too.
+    shard: str = ""
     shares_cores: bool = False
 
 

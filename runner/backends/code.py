@@ -7,6 +7,7 @@ from pathlib import Path
 from runner.digests import digest_bytes, digest_json
 from runner.resources import DATA, PACKAGE
 from runner.store import Store
+from runner.store.seals import kept_folder
 
 
 def host_digest() -> str:
@@ -21,12 +22,11 @@ def worker_code(store: Store) -> tuple[str, Path]:
     files = {path.relative_to(PACKAGE.parent).as_posix(): path.read_bytes() for path in shared}
     files |= {path.relative_to(DATA).as_posix(): path.read_bytes() for path in (DATA / "tasks").rglob("*.py")}
     digest = digest_json({name: digest_bytes(content) for name, content in files.items()})
-    folder = store.hold("code", f"{digest[:16]}-{sys.implementation.cache_tag}")
-    if not folder.exists():
-        copy = store.scratch()
+
+    def write(copy: Path) -> None:
         for name, content in files.items():
             (copy / name).parent.mkdir(parents=True, exist_ok=True)
             (copy / name).write_bytes(content)
         compileall.compile_dir(copy, quiet=2)
-        store.publish(copy, folder)
-    return digest, folder
+
+    return digest, kept_folder(store, store.hold("code", f"{digest[:16]}-{sys.implementation.cache_tag}"), write)

@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any, BinaryIO
 
 import docker
@@ -18,7 +19,7 @@ from runner.backends.docker_images import Images
 from runner.backends.environments import Environment
 from runner.contract.errors import ResourceError
 from runner.options import Building
-from runner.store import Store
+from runner.store import Store, is_alive
 
 WORKING_FOLDER = "/stage"
 LABEL = "runner.stage"
@@ -42,6 +43,7 @@ class DockerBackend(Backend):
                 + "; or pass --backend local.",
             ) from None
         self.client.api.timeout = 3600
+        self._store = store
         self._images = Images(self.client, store, options)
 
     def identity(self, environment: Environment) -> str:
@@ -62,6 +64,7 @@ class DockerBackend(Backend):
 
     def start(self, launch: Launch, request: str, log: BinaryIO) -> Process:
         with engine_errors():
+            self._remove_orphans()
             return Container(self.client, self.container_options(launch, request), log)
 
     def container_options(self, launch: Launch, request: str) -> dict[str, Any]:
@@ -75,7 +78,7 @@ class DockerBackend(Backend):
             "entrypoint": list(launch.environment.command or ["python3", *WORKER_ARGUMENTS]),
             "command": [request],
             "name": f"runner-{uuid.uuid4().hex[:12]}",
-            "labels": [LABEL],
+            "labels": {LABEL: str(self._store.lease)},
             "working_dir": WORKING_FOLDER,
             "environment": {name: os.environ[name] for name in INHERITED if name in os.environ}
             | stage_variables(launch, WORKING_FOLDER, "/tmp"),
@@ -98,6 +101,16 @@ class DockerBackend(Backend):
             "auto_remove": True,
             "log_config": LogConfig(type="none"),
         }
+
+    def _remove_orphans(self) -> None:
+        """Those of this store's killed hosts that did not end by themselves: never started, or a stranger's."""
+        for container in self.client.api.containers(all=True, filters={"label": LABEL}):
+            lease = Path(container["Labels"][LABEL])
+            if lease.parent == self._store.lease.parent and lease != self._store.lease:
+                with self._store.exclusive("gc"):
+                    is_orphan = not is_alive(lease)
+                if is_orphan:
+                    _remove(self.client.api, container["Id"])
 
     @cached_property
     def _is_rootless(self) -> bool:
@@ -129,13 +142,14 @@ class Container(Process):
 
     def lines(self) -> Iterator[bytes]:
         pending = b""
-        with suppress(OSError):
+        with suppress(OSError, ValueError):
             for stream, data in frames_iter(self._socket, tty=False):
                 if stream == STDOUT:
                     *complete, pending = (pending + data).split(b"\n")
                     yield from complete
                 else:
-                    self._log.write(data)
+                    with suppress(OSError, ValueError):  # A full disk must not end the reading.
+                        self._log.write(data)
 
     def wait(self) -> Exit:
         code, out_of_memory = None, False
@@ -152,17 +166,21 @@ class Container(Process):
         return self._exit
 
     def stop(self) -> None:
-        with suppress(NotFound, OSError):
-            try:
-                self._api.remove_container(self._name, force=True)
-            except APIError as error:
-                if error.status_code != 409:
-                    raise
-                self._api.wait(self._name, condition="removed")  # It is removing itself already.
+        _remove(self._api, self._name)
         for stream in (self._events, self._socket):
             if stream is not None:
                 with suppress(OSError, DockerException):
                     stream.close()
+
+
+def _remove(api: docker.APIClient, name: str) -> None:
+    with suppress(NotFound, OSError):
+        try:
+            api.remove_container(name, force=True)
+        except APIError as error:
+            if error.status_code != 409:
+                raise
+            api.wait(name, condition="removed")  # It is removing itself already.
 
 
 @contextmanager

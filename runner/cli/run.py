@@ -11,7 +11,7 @@ from runner.cli.compare import NoWorseWithin, show_comparison
 from runner.cli.display import show_evaluation, show_json, show_table
 from runner.cli.flags import AsJson, new_app, with_flags
 from runner.contract.errors import InputError
-from runner.options import Generating, Scoring, Setup, flag_name
+from runner.options import Generating, Scoring, Setup, Spreading, flag_name
 
 PASS_ARGUMENTS_ON = {"allow_extra_args": True, "ignore_unknown_options": True}
 SWEEPS = "A list of values, such as --steps 20,8,4, runs each and compares them with the first."
@@ -32,7 +32,7 @@ def choose_task(context: typer.Context, task: TaskName = "") -> None:
     )
     app = new_app()
     defaults, lists = (manifest.defaults, sweepable(manifest)) if manifest else ({}, [])
-    app.command(help=f"{summary} {SWEEPS}")(with_flags(*groups, Setup, defaults=defaults, lists=lists)(run))
+    app.command(help=f"{summary} {SWEEPS}")(with_flags(*groups, Setup, Spreading, defaults=defaults, lists=lists)(run))
     arguments = ["--task", task, *_respelled(context.args, manifest.aliases)] if manifest else context.args
     app(arguments, prog_name="runner run")
 

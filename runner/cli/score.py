@@ -7,10 +7,10 @@ import typer
 
 from runner.cli.display import show_evaluation
 from runner.cli.flags import AsJson, with_flags
-from runner.options import Scoring, Setup
+from runner.options import Scoring, Setup, Spreading
 
 
-@with_flags(Scoring, Setup)
+@with_flags(Scoring, Setup, Spreading)
 def score(
     generated: Annotated[Path, typer.Argument(help="A folder, archive, array, statistics file or run folder.")],
     reference: Annotated[Path | None, typer.Argument(help="The same kinds.")] = None,

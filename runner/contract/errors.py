@@ -42,6 +42,10 @@ class ResourceError(RunnerError):
 ERRORS = {error.kind: error for error in (InputError, IntegrityError, ResourceError)}
 
 
+def disk_full() -> ResourceError:
+    return ResourceError("The disk is full.", "Free some space, and run the same command to resume.")
+
+
 def some_of(names: Collection[str], limit: int = 8) -> str:
     """Names for a message: the first few, and how many more there are."""
     shown = ", ".join(list(names)[:limit])

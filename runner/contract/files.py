@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+PARTIAL = ".*.partial"
+
 
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:

@@ -9,7 +9,7 @@ import numpy as np
 from pydantic import Field
 
 from runner.contract.errors import RunnerError
-from runner.contract.messages import Message
+from runner.contract.messages import Message, Shard
 
 IMAGE_NAME = "image.png"
 
@@ -48,6 +48,7 @@ class SelfMeasuredSettings(Message):
     samples: int | None
     seed: int
     batch_size: int
+    shard: Shard | None = None
 
 
 class MeasuredSample(Message):

@@ -17,6 +17,16 @@ class Message(BaseModel):
     model_config = ConfigDict(extra="forbid", defer_build=True, allow_inf_nan=False)
 
 
+class Shard(Message):
+    """Of the fixed pieces of a stage's work, every `count`th from `index`."""
+
+    index: int
+    count: int
+
+    def owns(self, piece: int) -> bool:
+        return piece % self.count == self.index
+
+
 class MountedAsset(Message):
     folder: str
     digest: str

@@ -4,12 +4,14 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from runner.contract.messages import Message
+from runner.contract.errors import IntegrityError, some_of
+from runner.contract.messages import Device, Message, Shard
 
 Precision = Literal["auto", "exact"]
 Side = Literal["generated", "reference"]
 
 IMAGES_NAME = "images"
+BATCHES_NAME = "batches"
 PREPARED_NAME = "prepared"
 PLAIN = "plain"
 STATISTICS_NAME = "statistics.npz"
@@ -23,6 +25,7 @@ class GenerateSettings(Message):
     compile: bool = False
     max_blank: float = 0.01
     max_nonfinite: int = 0
+    total: int | None = Field(None, description="Samples of the whole run, where this request has a share of them.")
 
 
 class Dropped(Message):
@@ -34,6 +37,25 @@ class GenerateOutputs(Message):
     resolved: dict[str, Any] = Field({}, description="Settings that the model decided; part of the protocol.")
     dropped: list[Dropped] = []
     marks: dict[str, list[str]] = Field({}, description="Ids by what was noticed: blank, truncated, flagged.")
+
+    def add(self, part: "GenerateOutputs") -> None:
+        self.resolved = part.resolved
+        self.dropped += part.dropped
+        for mark, ids in part.marks.items():
+            self.marks.setdefault(mark, []).extend(ids)
+
+    def guard(self, settings: GenerateSettings, total: int) -> None:
+        if len(self.dropped) > settings.max_nonfinite:
+            raise IntegrityError(
+                f"The model gave NaN or infinity for {some_of([f'{d.id} ({d.reason})' for d in self.dropped])}.",
+                "Try another --dtype in a new folder. Or resume with --max-nonfinite N, which lists up to N such "
+                "samples and goes on; finished batches are kept.",
+            )
+        if len(blank := self.marks.get("blank", [])) > settings.max_blank * total:
+            raise IntegrityError(
+                f"{len(blank)} of {total} images are a single colour: {some_of(blank)}.",
+                "The model or its precision is probably broken. If that is expected, resume with a higher --max-blank.",
+            )
 
 
 class Decoding(Message):
@@ -94,8 +116,14 @@ class ScoreSettings(Message):
     workers: int | None = None
     max_dropped: float = 0.01
     max_blank: float = 0.01
+    shard: Shard | None = Field(None, description="For tasks.extract, which only fills the cache.")
     rehearsal: bool = Field(False, description="Only load every model and read the reference.")
     generated_size: int | None = Field(None, description="In a rehearsal, the size that pairs must have.")
+
+
+def extraction_piece(batch_size: int | None, device: Device) -> int:
+    """How many samples make one piece. No batch crosses a piece's end, so shards and resumes have the same batches."""
+    return batch_size or (16 if device == "cpu" else 256)
 
 
 class Measured(Message):

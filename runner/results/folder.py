@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from runner.contract.errors import InputError, some_of
-from runner.contract.files import atomic, write_whole
+from runner.contract.files import PARTIAL, atomic, write_whole
 from runner.digests import digest_json
 from runner.results import Evaluation, read_evaluation
 from runner.sets.runs import METRICS_NAME, PLAN_NAME, ROWS_NAME
@@ -29,6 +29,11 @@ def differences(first: Any, second: Any, name: str = "") -> Iterator[tuple[str, 
             yield from differences(first.get(key), second.get(key), f"{name}.{key}" if name else key)
     elif first != second:
         yield name, first, second
+
+
+def is_vacant(folder: Path) -> bool:
+    """Empty, but for what a killed process may leave."""
+    return all(path.name == LOCK_NAME or path.match(PARTIAL) for path in folder.iterdir())
 
 
 class RunFolder:
@@ -49,7 +54,7 @@ class RunFolder:
         if not existing.is_dir():
             raise InputError(f"{existing} is a file, so {self.path} cannot be the output folder.", remedy)
         if not (self.path / PLAN_NAME).exists():
-            if existing == self.path and any(path.name != LOCK_NAME for path in self.path.iterdir()):
+            if existing == self.path and not is_vacant(self.path):
                 raise InputError(f"{self.path} is not empty, and is not a run folder.", remedy)
             return
         try:
@@ -80,12 +85,23 @@ class RunFolder:
             ) from None
         try:
             self.check(plan)
+            for partial in self.path.glob(PARTIAL if self.is_finished else f"**/{PARTIAL}"):
+                partial.unlink(missing_ok=True)
             if not self.is_finished:
-                write_whole(self.path / PLAN_NAME, json.dumps(plan, indent=2) + "\n")
-                (self.path / "stages").mkdir(exist_ok=True)
+                self._begin(plan)
             yield
         finally:
             lock.release()
+
+    def restart(self, plan: Plan) -> None:
+        """For a folder in the store, which may be unfinished or damaged. Only its stages' work stays."""
+        for path in filter(Path.is_file, self.path.glob("*")):
+            path.unlink()
+        self._begin(plan)
+
+    def _begin(self, plan: Plan) -> None:
+        write_whole(self.path / PLAN_NAME, json.dumps(plan, indent=2) + "\n")
+        (self.path / "stages").mkdir(exist_ok=True)
 
     def result(self) -> Evaluation:
         return read_evaluation(self.path)
@@ -97,7 +113,7 @@ class RunFolder:
         write_whole(self.path / METRICS_NAME, evaluation.model_dump_json(indent=2) + "\n")
 
     def copy_from(self, source: "RunFolder") -> None:
-        last = shutil.ignore_patterns(METRICS_NAME, LOCK_NAME)
+        last = shutil.ignore_patterns(METRICS_NAME, PLAN_NAME, ".*", "*.html")
         shutil.copytree(source.path, self.path, ignore=last, dirs_exist_ok=True)
         write_whole(self.path / METRICS_NAME, (source.path / METRICS_NAME).read_bytes())
 

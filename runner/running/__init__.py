@@ -1,13 +1,16 @@
 """`runner.run`: from a task and a model to a run folder."""
 
+import json
 import shutil
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from runner.catalog import load_task
-from runner.contract.stages import IMAGES_NAME
+from runner.contract.files import write_whole
+from runner.contract.stages import BATCHES_NAME, IMAGES_NAME
 from runner.digests import digest_json
 from runner.progress import say
 from runner.report import SOURCES_NAME, add_report
@@ -17,8 +20,11 @@ from runner.running.generation import Generated, Generation
 from runner.running.job import Job
 from runner.running.jobs import new_job
 from runner.running.published import published_rows
+from runner.sets.model import ImageSet
 from runner.sets.runs import REFERENCE_NAME
 from runner.store import Store, require_space
+
+UNWANTED_NAME = ".unwanted.json"
 
 
 def run(task: str | Path, *, output: str | Path | None = None, **options: Any) -> Evaluation:
@@ -42,7 +48,7 @@ def run(task: str | Path, *, output: str | Path | None = None, **options: Any) -
         with folder.claim(plan):
             if folder.is_finished:
                 say(f"{folder.path} holds this run already; this is its result.")
-                add_report(folder.path, job.finished_images)
+                _wrap_up(folder, job.finished_images)
             else:
                 _evaluate(job, generation, folder)
         return folder.result()
@@ -62,22 +68,25 @@ def _evaluate(job: Job, generation: Generation, folder: RunFolder) -> None:
     _add_generation(evaluation, job, generated)
     files = [] if job.finished_images else [str(sample.image) for sample in generated.images.samples]
     kept = files[: job.generating.keep_images]
+    (folder.path / UNWANTED_NAME).unlink(missing_ok=True)
+    if len(kept) < len(files):
+        write_whole(folder.path / UNWANTED_NAME, json.dumps(files[len(kept) :]))
     folder.finish(evaluation, _with_images(rows, kept))
-    try:
-        # Before any image goes, so that the report shows the best and worst of them all.
-        add_report(folder.path, generated.images if len(kept) < generated.images.count else None)
-    finally:
-        _tidy(folder, files[len(kept) :])
+    _wrap_up(folder, generated.images if len(kept) < generated.images.count else None)
 
 
-def _tidy(folder: RunFolder, unwanted: list[str]) -> None:
-    if unwanted:
+def _wrap_up(folder: RunFolder, images: ImageSet | None) -> None:
+    """What follows the result. Where it is cut short, the same command does the rest."""
+    # Before any image goes, so that the report shows the best and worst of them all.
+    add_report(folder.path, images)
+    if (unwanted := folder.path / UNWANTED_NAME).exists():
         (folder.path / SOURCES_NAME).unlink(missing_ok=True)
-    for name in unwanted:
-        for images in (IMAGES_NAME, REFERENCE_NAME):
-            (folder.path / images / name).unlink(missing_ok=True)
-    for batches in folder.path.glob("stages/generate/**/batches"):
-        shutil.rmtree(batches)
+        for name, place in product(json.loads(unwanted.read_bytes()), (IMAGES_NAME, REFERENCE_NAME)):
+            if ".." not in Path(name).parts and not Path(name).is_absolute():
+                (folder.path / place / name).unlink(missing_ok=True)
+        unwanted.unlink()
+    for subfolder in ("", REFERENCE_NAME):
+        shutil.rmtree(folder.stage("generate") / subfolder / BATCHES_NAME, ignore_errors=True)
 
 
 def _with_images(rows: Iterator[dict[str, Any]], files: list[str]) -> Iterator[dict[str, Any]]:

@@ -1,15 +1,19 @@
 """The host's side of the generate stage: batch size, requests, and moving the images into place."""
 
+import posixpath
 import shutil
 import time
 from dataclasses import dataclass, field
+from itertools import product
 from pathlib import Path
 from typing import Any
 
 from runner.contract.errors import ResourceError
-from runner.contract.messages import Request, Result
+from runner.contract.messages import Request
 from runner.contract.samples import Sample, write_samples
-from runner.contract.stages import IMAGES_NAME, GenerateOutputs, GenerateSettings
+from runner.contract.stages import BATCHES_NAME, IMAGES_NAME, GenerateOutputs, GenerateSettings
+from runner.execution import Answer
+from runner.execution.shards import sharing
 from runner.results.folder import RunFolder
 from runner.running.job import DEFAULT_SIZE, Job
 from runner.running.references import KeptReference
@@ -80,47 +84,72 @@ class Generation:
         if job.finished_images:
             return Generated(job.finished_images)
         started, stage = time.monotonic(), folder.stage("generate")
-        environment, assets = job.model.environment(session), job.model.assets(session)
-        # By where their images end up: the folder in the stage's output, the samples, and the options that change.
-        requests: dict[str, tuple[str, list[Sample], dict[str, Any]]] = {IMAGES_NAME: ("", job.samples, {})}
+        # By where their images end up: the folder in the stage's output, and the options that change.
+        passes: dict[str, tuple[str, dict[str, Any]]] = {IMAGES_NAME: ("", {})}
         kept = None
         if job.reference_options and job.scorer.selection.needs_reference:
-            requests[REFERENCE_NAME] = (REFERENCE_NAME, job.samples, job.reference_options)
+            passes[REFERENCE_NAME] = (REFERENCE_NAME, job.reference_options)
             kept = KeptReference(session, [self.plan(), self._settings(job.reference_options).options])
             kept.restore(stage / REFERENCE_NAME)
-        results: dict[str, Result] = {}
-        finished: dict[str, float] = {}
-        # A user's code gets a cache of its own, so that it cannot spoil another model's.
-        own_code = assets["model"].digest if any(f.endswith(".py") for a in assets.values() for f in a.files) else None
-        with session.worker(environment, stage, assets, cache_key=own_code) as worker:
-            for name, (subfolder, samples, changes) in requests.items():
-                _move(folder.path / name, stage / subfolder / IMAGES_NAME)  # Back, for a resumed run.
-                write_samples(stage / subfolder / "samples.jsonl", samples)
-                request = Request(
-                    entry="tasks.generate",
-                    device=session.hardware.kind,
-                    settings=self._settings(changes).model_dump(),
-                    assets=mounted(assets),
-                    samples={"samples": Path("output", subfolder, "samples.jsonl").as_posix()},
-                )
-                results[name] = worker.ask(request, subfolder)
-                finished[name] = time.monotonic()
-        outputs = {name: GenerateOutputs.model_validate(result.outputs) for name, result in results.items()}
+        for name, (subfolder, _) in passes.items():
+            _move(folder.path / name, stage / subfolder / IMAGES_NAME)  # Back, for a resumed run.
+        answers = self._ask(stage, dict(passes.values()))
+        outputs = {name: self._merged(answers[subfolder]) for name, (subfolder, _) in passes.items()}
         broken = {drop.id: drop for made in outputs.values() for drop in made.dropped}
         sets = {}
-        for name, (subfolder, samples, _) in requests.items():
+        for name, (subfolder, _) in passes.items():
             _move(stage / subfolder / IMAGES_NAME, folder.path / name)
-            sets[name] = self._list(folder.path / name, [s for s in samples if s.id not in broken])
-        provenance = session.provenance(environment, results[IMAGES_NAME], time.monotonic() - started)
+            sets[name] = self._list(folder.path / name, [s for s in job.samples if s.id not in broken])
+        environment = job.model.environment(session)
+        provenance = session.provenance(environment, answers[""][0].result, time.monotonic() - started)
         if kept:
             kept.keep(stage / REFERENCE_NAME, folder.path / REFERENCE_NAME)
-            provenance["reference_seconds"] = round(finished[REFERENCE_NAME] - finished[IMAGES_NAME], 2)
+            provenance["reference_seconds"] = round(max(answer.seconds for answer in answers[REFERENCE_NAME]), 2)
+        provenance |= {"batch_size": self.batch_size, "compiled": self.compile, "precision": job.scoring.precision}
         return Generated(
             sets[IMAGES_NAME],
             sets.get(REFERENCE_NAME),
             outputs[IMAGES_NAME].model_copy(update={"dropped": list(broken.values())}),
-            provenance | {"batch_size": self.batch_size, "compiled": self.compile, "precision": job.scoring.precision},
+            provenance | {"shards": len(answers[""])},
         )
+
+    def _ask(self, stage: Path, changes: dict[str, dict[str, Any]]) -> dict[str, list[Answer]]:
+        """Each shard's answer, by folder. Whole batches are dealt out in turn, so each is as in a lone process."""
+        job, session = self._job, self._session
+        samples, size, assets = job.samples, self.batch_size, job.model.assets(session)
+        starts = range(0, len(samples), size)
+        shards = session.shards(len(starts))
+        requests: dict[str, dict[str, Request]] = {shard: {} for shard in shards}
+        for (index, shard), subfolder in product(enumerate(shards), changes):
+            place = posixpath.join(subfolder, shard).rstrip("/")
+            share = (sample for start in starts[index :: len(shards)] for sample in samples[start : start + size])
+            write_samples(stage / place / "samples.jsonl", share)
+            requests[shard][place] = Request(
+                entry="tasks.generate",
+                device=session.hardware.kind,
+                settings=self._settings(changes[subfolder]).model_dump(exclude={"total"})
+                | ({"total": len(samples)} if shard else {}),
+                assets=mounted(assets),
+                samples={"samples": posixpath.join("output", place, "samples.jsonl")},
+            )
+        # A user's code gets a cache of its own, so that it cannot spoil another model's.
+        own_code = assets["model"].digest if any(f.endswith(".py") for a in assets.values() for f in a.files) else None
+        with sharing([stage / subfolder for subfolder in changes], shards, [IMAGES_NAME, BATCHES_NAME]):
+            answers = session.execute(job.model.environment(session), stage, assets, requests, cache_key=own_code)
+        return {sub: [answers[posixpath.join(sub, shard).rstrip("/")] for shard in shards] for sub in changes}
+
+    def _merged(self, answers: list[Answer]) -> GenerateOutputs:
+        """In the order of the samples. The guards' limits hold for all shards together."""
+        outputs, samples = GenerateOutputs(), self._job.samples
+        for answer in answers:
+            outputs.add(GenerateOutputs.model_validate(answer.result.outputs))
+        if len(answers) > 1:
+            position = {sample.id: index for index, sample in enumerate(samples)}
+            outputs.dropped.sort(key=lambda drop: position.get(drop.id, -1))
+            for ids in outputs.marks.values():
+                ids.sort(key=lambda id: position.get(id, -1))
+            outputs.guard(self._settings({}), len(samples))
+        return outputs
 
     def _settings(self, changes: dict[str, Any]) -> GenerateSettings:
         job = self._job

@@ -15,7 +15,7 @@ from runner.clocks import time_grid
 from runner.contract.errors import InputError, ResourceError
 from runner.contract.samples import Sample
 from runner.digests import digest_json
-from runner.options import Generating, Scoring, Setup, flag_name, refuse_unknown, take
+from runner.options import Generating, Scoring, Setup, Spreading, flag_name, refuse_unknown, take
 from runner.results import Evaluation
 from runner.running.model import Model, choose_model
 from runner.running.samples import Chosen, choose_prompts, find_source, matching_images, with_seeds
@@ -40,6 +40,7 @@ class Job:
             take(Scoring, given),
             take(Generating, given),
         )
+        spreading = take(Spreading, given)
         self.options = take_task_options(self.task, given)
         refuse_unknown(given)
         self._resolve_clock()
@@ -50,7 +51,7 @@ class Job:
             raise InputError("--images takes the place of a model.", "Leave out --model or --images.")
         if needs_model and not self.generating.images:
             self._require_model()
-        self.session = Session(store, setup, self.model.sources)
+        self.session = Session(store, setup, self.model.sources, spreading)
         if task.reference:
             look_up("asset", task.reference, self.session.assets.known)
         self.image_format = self.source.named.image_format if self.source.named else "png"

@@ -3,10 +3,9 @@
 import shutil
 from pathlib import Path
 
-from runner.contract.stages import IMAGES_NAME
+from runner.contract.stages import BATCHES_NAME, IMAGES_NAME
 from runner.session import Session
-
-BATCHES_NAME = "batches"
+from runner.store.seals import is_intact, kept_folder
 
 
 class KeptReference:
@@ -16,18 +15,19 @@ class KeptReference:
         self._session, self._entry = session, session.cached("prepared", ["reference", made_from])
 
     def restore(self, stage: Path) -> None:
-        if self._entry.is_dir() and not any(stage.glob(f"{BATCHES_NAME}/*")):
-            shutil.copytree(self._entry, stage, dirs_exist_ok=True)
+        if not any(stage.glob(f"{BATCHES_NAME}/*")) and is_intact(self._session.store, self._entry):
+            shutil.copytree(self._entry, stage, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
 
     def keep(self, stage: Path, images: Path) -> None:
-        if self._session.setup.no_cache or self._entry.exists() or not (stage / BATCHES_NAME).is_dir():
+        parts = {BATCHES_NAME: stage / BATCHES_NAME, IMAGES_NAME: images}
+        if self._session.setup.no_cache or any(part.is_symlink() or not part.is_dir() for part in parts.values()):
             return
-        copy = self._session.store.scratch()
-        for name, source in {BATCHES_NAME: stage / BATCHES_NAME, IMAGES_NAME: images}.items():
-            if source.is_symlink():
-                return
-            shutil.copytree(source, copy / name, ignore=_links)
-        self._session.store.publish(copy, self._entry)
+
+        def copy(entry: Path) -> None:
+            for name, source in parts.items():
+                shutil.copytree(source, entry / name, ignore=_links)
+
+        kept_folder(self._session.store, self._entry, copy)
 
 
 def _links(folder: str, names: list[str]) -> list[str]:

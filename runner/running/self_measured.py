@@ -1,9 +1,11 @@
 """`runner run` for a task without images, whose one stage both generates and measures."""
 
 import shutil
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 from statistics import fmean
@@ -16,8 +18,10 @@ from runner.clocks.solvers import FLOW_SOLVERS, canonical_solver
 from runner.contract.errors import InputError
 from runner.contract.measurements import SelfMeasuredOutputs, SelfMeasuredSettings
 from runner.contract.messages import Request
+from runner.contract.stages import BATCHES_NAME
 from runner.digests import digest_json
-from runner.options import Setup, refuse_unknown, take
+from runner.execution.shards import shared_out, sharing
+from runner.options import Setup, Spreading, refuse_unknown, take
 from runner.progress import say
 from runner.report import add_report
 from runner.results import Counts, Evaluation, Metric
@@ -46,7 +50,7 @@ def choose_backbone(task: Task, given: str | None, options: dict[str, Any]) -> M
 class SelfMeasuredJob:
     def __init__(self, store: Store, task: str, given: dict[str, Any]) -> None:
         given, self.task = dict(given), load_task(task)
-        setup, self.asked = take(Setup, given), take(SelfMeasuring, given)
+        setup, spreading, self.asked = take(Setup, given), take(Spreading, given), take(SelfMeasuring, given)
         self.options = options = take_task_options(self.task, given)
         refuse_unknown(given)
         if clock := options.pop("clock", None):
@@ -57,7 +61,7 @@ class SelfMeasuredJob:
         self.model = choose_backbone(self.task, self.asked.model, options)
         if "data" in self.task.options and "data" not in self.model.roles:
             raise InputError(f"The task {self.task.name} has no default data.", "Pass --data.")
-        self.session = Session(store, setup, self.model.sources)
+        self.session = Session(store, setup, self.model.sources, spreading)
         self.environment = self.model.environment(self.session)
         stage, on_gpu = self.task.generate, self.session.hardware.kind == "cuda"
         self.batch_size = self.asked.batch_size or (stage.gpu_batch if on_gpu else stage.cpu_batch)
@@ -83,8 +87,12 @@ class SelfMeasuredJob:
             assets=mounted(assets),
         )
         own_code = self.model.adapter and assets["model"].digest
-        with session.worker(self.environment, folder, assets, cache_key=own_code) as worker:
-            result = worker.ask(request)
+        execute = partial(session.execute, self.environment, folder, assets, cache_key=own_code)
+        # The shards leave their batches, and a last process gathers them.
+        if len(shards := session.shards(-(-(self.count or sys.maxsize) // self.batch_size))) > 1:
+            with sharing([folder], shards, [BATCHES_NAME]):
+                execute(shared_out(request, shards))
+        result = execute({"": {"": request}})[""].result
         provenance = session.provenance(self.environment, result, time.monotonic() - started)
         return SelfMeasuredOutputs.model_validate(result.outputs), provenance | {"batch_size": self.batch_size}
 
@@ -103,7 +111,7 @@ def run(task: str, output: str | Path | None, options: dict[str, Any]) -> Evalua
             else:
                 outputs, provenance = job.measure(folder.stage("generate"))
                 folder.finish(_evaluation(job, outputs, provenance), _rows(job, outputs))
-                shutil.rmtree(folder.stage("generate") / "batches", ignore_errors=True)
+            shutil.rmtree(folder.stage("generate") / BATCHES_NAME, ignore_errors=True)
             add_report(folder.path)
         return folder.result()
 

@@ -18,7 +18,7 @@ from runner.contract.files import write_whole
 from runner.digests import digest_json
 from runner.options import flag_name
 from runner.progress import say
-from runner.results.folder import RunFolder
+from runner.results.folder import RunFolder, is_vacant
 from runner.running import run
 from runner.running.job import Job
 from runner.running.jobs import new_job
@@ -123,7 +123,7 @@ def _check(task: str, planned: dict[str, dict[str, Any]], folder: Path | None, j
     listing, marker = json.dumps({"runs": list(planned)}, indent=2) + "\n", folder / SWEEP_NAME
     for label in planned:
         RunFolder(folder / label).check({"settings": settings[label]})
-    if folder.exists() and any(folder.iterdir()) and not (marker.is_file() and marker.read_bytes() == listing.encode()):
+    if folder.exists() and not is_vacant(folder) and not (marker.is_file() and marker.read_bytes() == listing.encode()):
         raise InputError(
             f"{folder} holds something other than this sweep.", "Choose another --output; nothing here was changed."
         )

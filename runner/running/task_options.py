@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from runner.catalog.models import Option, Task
 from runner.contract.errors import InputError
-from runner.options import Flag, Generating, Scoring, Setup, flag_name, take
+from runner.options import Flag, Generating, Scoring, Setup, Spreading, flag_name, take
 
 TYPES = {"int": int, "float": float, "str": str, "bool": bool, "path": str, "asset": str, "clock": str}
 METAVARS = {"int": "N", "float": "X", "str": "TEXT", "path": "PATH", "asset": "PATH|ID", "clock": "NAME|FILE"}
@@ -26,7 +26,7 @@ class SelfMeasuring:
 
 def option_group(task: Task) -> Any:
     """The options as a dataclass like those of `runner.options`, so that the same code serves them."""
-    shared = RESERVED | {field.name for group in (Setup, Scoring, Generating) for field in fields(group)}
+    shared = RESERVED | {field.name for group in (Setup, Spreading, Scoring, Generating) for field in fields(group)}
     if taken := shared & task.options.keys():
         raise InputError(f"The manifest defines {', '.join(sorted(taken))}, which every task has.", "Rename it.")
     members = [(name, _annotation(option), option.default) for name, option in task.options.items()]

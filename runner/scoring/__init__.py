@@ -11,7 +11,7 @@ from runner.contract.errors import InputError
 from runner.contract.files import atomic
 from runner.contract.stages import STATISTICS_NAME
 from runner.digests import digest_json
-from runner.options import Scoring, Setup, refuse_unknown, take
+from runner.options import Scoring, Setup, Spreading, refuse_unknown, take
 from runner.report import add_report
 from runner.results import Evaluation
 from runner.results.folder import Plan, RunFolder
@@ -23,6 +23,7 @@ from runner.sets.matching import with_prompts
 from runner.sets.model import ImageSet, Statistics
 from runner.sets.runs import REFERENCE_NAME, is_run_folder, list_own_reference
 from runner.store import Store
+from runner.store.seals import is_intact, seal
 
 
 def score(
@@ -39,7 +40,7 @@ def score(
 
     Every option of `runner score` is a keyword, with `_` for `-`. Failures raise `runner.RunnerError`.
     """
-    setup, scoring = take(Setup, options), take(Scoring, options)
+    setup, scoring, spreading = take(Setup, options), take(Scoring, options), take(Spreading, options)
     refuse_unknown(options)
     if add:
         from runner.scoring.adding import add_metrics
@@ -54,7 +55,7 @@ def score(
     if output:
         RunFolder(Path(output)).check({})
     with closing(Store()) as store:
-        session = Session(store, setup)
+        session = Session(store, setup, spreading=spreading)
         ours = open_set(store, Path(generated))
         theirs = open_set(store, Path(reference)) if reference else None
         selection = Selection(named or default_metrics(ours, theirs, bool(prompts), bool(save_stats)), scoring)
@@ -97,12 +98,14 @@ def _score_once(
         output.check(plan)
     name = uuid.uuid4().hex if session.setup.no_cache else digest_json(plan)[:32]
     stored = RunFolder(session.store.hold("scores", name))
-    with session.store.exclusive(f"score-{name}"), stored.claim(plan):
-        if not stored.is_finished and not (output and output.is_finished):
+    with session.store.exclusive(f"score-{name}"):
+        if not is_intact(session.store, stored.path) and not (output and output.is_finished):
             from runner.scoring.summary import summarise
 
+            stored.restart(plan)
             scored = scorer.measure(ours, theirs, stored.stage("score"))
             stored.finish(*summarise(scorer, scored, ours, theirs))
+            seal(session.store, stored.path)
     if output is None:
         return stored
     with output.claim(plan):

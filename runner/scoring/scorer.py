@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,8 @@ from runner.backends.environments import with_requirements
 from runner.contract.errors import InputError, IntegrityError, ResourceError
 from runner.contract.messages import Request
 from runner.contract.samples import write_samples
-from runner.contract.stages import Decoding, PrepareSettings, ScoreOutputs, ScoreSettings, Side
+from runner.contract.stages import Decoding, PrepareSettings, ScoreOutputs, ScoreSettings, Side, extraction_piece
+from runner.execution.shards import shared_out
 from runner.scoring.rasters import prepare
 from runner.scoring.selection import STATISTICS_EXTRACTOR, Selection
 from runner.session import Session, mounted
@@ -182,6 +184,7 @@ class Scorer:
         started, selection = time.monotonic(), self.selection
         inputs: dict[str, Path] = {}
         lists: dict[str, str] = {}
+        images = 0
         statistics: dict[Side, str] = {}
         for side, found in sets.items():
             if found is None or (side == "reference" and not selection.needs_reference):
@@ -194,6 +197,7 @@ class Scorer:
                 write_samples(folder / f"{side}.jsonl", found.as_mounted(side))
                 lists[side] = f"output/{side}.jsonl"
                 inputs |= found.mounts(side)
+                images += found.count
         shared = {
             n: getattr(self.options, n) for n in ("precision", "batch_size", "workers", "max_dropped", "max_blank")
         }
@@ -210,8 +214,12 @@ class Scorer:
                 **(shared | settings),
             ).model_dump(mode="json"),
         )
-        with self.session.worker(self.environment, folder, self.assets, inputs) as worker:
-            result = worker.ask(request)
+        execute = partial(self.session.execute, self.environment, folder, self.assets, inputs=inputs)
+        # The shards fill the cache, from which a last process measures.
+        piece = extraction_piece(self.options.batch_size, request.device)
+        if len(shards := self.session.shards(-(-images // piece))) > 1:
+            execute(shared_out(request.model_copy(update={"entry": "tasks.extract"}), shards))
+        result = execute({"": {"": request}})[""].result
         outputs = ScoreOutputs.model_validate(result.outputs)
         provenance = self.session.provenance(self.environment, result, time.monotonic() - started)
-        return Scored(outputs, provenance | {"precision": outputs.precision})
+        return Scored(outputs, provenance | {"precision": outputs.precision, "shards": len(shards)})

@@ -11,6 +11,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from runner.contract.errors import InputError, some_of
@@ -22,6 +23,7 @@ from runner.sets.model import MAX_SAMPLES, ImageSet
 from runner.sets.names import ids_of, is_tiff, without_suffix
 from runner.store import Store
 from runner.store.hashing import digest_one
+from runner.store.seals import kept_folder
 
 # Raise this when a reader changes what it lists.
 LISTING_VERSION = 3
@@ -68,10 +70,7 @@ def list_containers(
             entry = store.hold("sets", digest_json([LISTING_VERSION, digest_one(store, file), remaining])[:32])
         except OSError as error:
             raise InputError(f"{file} cannot be read: {error.strerror}.", "Check its permissions.") from None
-        if not entry.exists():
-            listed = store.scratch()
-            _read_through(path if as_named else file, file, listed, remaining)
-            store.publish(listed, entry)
+        kept_folder(store, entry, partial(_read_through, path if as_named else file, file, limit=remaining))
         places = {"": str(file.resolve()), SPOOL: str(entry / SPOOL)}
         found = read_samples(entry / "samples.jsonl")
         roots += sorted({places[sample.content.file] for sample in found if sample.content})

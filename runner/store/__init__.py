@@ -11,14 +11,17 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 from platformdirs import user_cache_path
 
 from runner.contract.errors import InputError, ResourceError
 from runner.progress import size_text
 
 # Entries by area. What can be computed again goes before what must be downloaded again.
-COMPUTED = ("cache/*/*/*", "prepared/*", "scores/*", "rehearsals/*", "sets/*", "digests/*", "code/*", "downloads/*")
+COMPUTED = (
+    *("cache/*/*/*", "prepared/*", "scores/*", "rehearsals/*", "sets/*"),
+    *("digests/*", "code/*", "jobs/*", "downloads/*"),
+)
 DOWNLOADED = ("assets/*", "environments/*", "sandboxes/*")
 # A folder for each installed bundle. The entries that its KEEPS file lists cannot be fetched again, so they stay.
 BUNDLES, KEEPS = "bundles", "keeps.txt"
@@ -36,14 +39,14 @@ class Store:
         self._refuse_strangers_folder()
         (self.root / "locks").mkdir(parents=True, exist_ok=True)
         (self.root / "leases").mkdir(parents=True, exist_ok=True)
-        self._lease = self.root / "leases" / uuid.uuid4().hex
+        self.lease = self.root / "leases" / uuid.uuid4().hex
         self._held: set[Path] = set()
         self._cleanup = ExitStack()
         with self.exclusive("gc"):
-            self._lease.touch()
-            self._cleanup.callback(self._lease.with_suffix(".lock").unlink, missing_ok=True)
-            self._cleanup.enter_context(FileLock(self._lease.with_suffix(".lock")))
-            self._cleanup.callback(self._lease.unlink, missing_ok=True)
+            self.lease.touch()
+            self._cleanup.callback(self.lease.with_suffix(".lock").unlink, missing_ok=True)
+            self._cleanup.enter_context(FileLock(self.lease.with_suffix(".lock")))
+            self._cleanup.callback(self.lease.unlink, missing_ok=True)
 
     def _refuse_strangers_folder(self) -> None:
         """`gc` empties these folders, so they must be ours. A store has `locks` before it has any of them."""
@@ -58,7 +61,7 @@ class Store:
         """The path of an entry, which need not exist yet. It is now protected, and marked as used."""
         path = self.root.joinpath(*parts)
         if path not in self._held:
-            with self.exclusive("gc"), self._lease.open("a") as lease:
+            with self.exclusive("gc"), self.lease.open("a") as lease:
                 print(path.relative_to(self.root), file=lease)
             self._held.add(path)
             path.parent.mkdir(parents=True, exist_ok=True)
@@ -87,6 +90,18 @@ class Store:
 
     def close(self) -> None:
         self._cleanup.close()
+
+
+def is_alive(lease: Path) -> bool:
+    """A lease whose lock is free was left by a dead process, and is removed. Call it under the `gc` lock."""
+    lock = lease.with_suffix(".lock")
+    try:
+        with FileLock(lock, timeout=0):
+            lease.unlink(missing_ok=True)
+    except Timeout:
+        return True
+    lock.unlink(missing_ok=True)
+    return False
 
 
 def mark_used(entry: Path) -> None:

@@ -4,12 +4,11 @@ import os
 import shutil
 import uuid
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
-from runner.store import BUNDLES, COMPUTED, DOWNLOADED, KEEPS, Store
+from runner.store import BUNDLES, COMPUTED, DOWNLOADED, KEEPS, Store, is_alive
 
 
 @dataclass(frozen=True)
@@ -79,16 +78,10 @@ def _files(entry: Path) -> dict[int, int]:
 
 
 def _held(store: Store) -> set[Path]:
-    """What installed bundles and live processes hold. A lease whose lock is free was left by a dead one."""
+    """What installed bundles and live processes hold."""
     lists = store.root.glob(f"{BUNDLES}/*/{KEEPS}")
     held = {store.root / line for keeps in lists for line in keeps.read_text().splitlines()}
-    for lock in store.root.glob("leases/*.lock"):
-        lease = lock.with_suffix("")
-        try:
-            with FileLock(lock, timeout=0):
-                lease.unlink(missing_ok=True)
-            lock.unlink(missing_ok=True)
-        except Timeout:
-            if lease.exists():
-                held.update(store.root / line for line in lease.read_text().splitlines())
+    for lease in filter(is_alive, [lock.with_suffix("") for lock in store.root.glob("leases/*.lock")]):
+        with suppress(FileNotFoundError):  # It has just ended.
+            held.update(store.root / line for line in lease.read_text().splitlines())
     return held

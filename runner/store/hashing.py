@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from runner.contract.files import write_whole
-from runner.digests import digest_file, digest_json
+from runner.digests import digest_bytes, digest_file, digest_json
 from runner.progress import Meter
 from runner.store import Store
 
@@ -42,7 +42,8 @@ def digest_files(
             answers[path] = answer
             if isinstance(answer, str) and _has_settled(unknown[path], began):
                 remembered[_signature(unknown[path])] = answer
-        write_whole(record, json.dumps(remembered))
+        listed = json.dumps(remembered).encode()
+        write_whole(record, digest_bytes(listed).encode() + b"\n" + listed)
     return [answers[path] for path in paths]
 
 
@@ -65,9 +66,10 @@ def _has_settled(status: os.stat_result, now: int) -> bool:
 
 def _recall(record: Path) -> dict[str, str]:
     try:
-        return dict(json.loads(record.read_bytes()))
-    except (OSError, ValueError, TypeError):
+        check, _, listed = record.read_bytes().partition(b"\n")
+    except OSError:
         return {}
+    return dict(json.loads(listed)) if check == digest_bytes(listed).encode() else {}
 
 
 def _hash_all(files: dict[str, os.stat_result], label: str) -> dict[str, str | OSError]:

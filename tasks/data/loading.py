@@ -7,9 +7,10 @@ import multiprocessing
 import os
 import tempfile
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -54,15 +55,15 @@ class Loader:
         self._workers = workers
         self._pool = ProcessPoolExecutor(workers, context)
 
-    def load(self, jobs: Sequence[Job]) -> Iterator[Decoded]:
+    def load(self, jobs: Iterable[Job]) -> Iterator[Decoded]:
         pending: deque[tuple[Sequence[Job], Future[tuple[str, list[Decoded]]]]] = deque()
-        start, count = 0, 4
+        waiting, count = iter(jobs), 4
         try:
-            while pending or start < len(jobs):
-                while start < len(jobs) and len(pending) <= 2 * self._workers:
-                    chunk = jobs[start : start + count]
-                    pending.append((chunk, self._pool.submit(_decode_chunk, chunk)))
-                    start += len(chunk)
+            while True:
+                while len(pending) <= 2 * self._workers and (taken := list(islice(waiting, count))):
+                    pending.append((taken, self._pool.submit(_decode_chunk, taken)))
+                if not pending:
+                    return
                 chunk, future = pending.popleft()
                 path, decoded = future.result()
                 if rest := chunk[len(decoded) :]:

@@ -1,8 +1,10 @@
-"""Feeding one extractor: batches, precision, and results that stay on the device for a while."""
+"""Feeding one extractor: batches, precision, and rows that are kept as each batch ends."""
 
-import time
+from collections import deque
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from importlib import import_module
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +14,21 @@ from runner.contract.errors import IntegrityError, some_of
 from runner.contract.stages import Extraction, ScoreSettings
 from tasks.device import open_device
 from tasks.extraction.extractor import Extractor, Item
-from tasks.extraction.tables import ROWS_PER_PACK, Table
+from tasks.extraction.tables import Table
 from tasks.stage import Stage
 
 # Inception in float16 is about 4e-3 from float32, and moves FID by less than 0.1%.
 PROBE_TOLERANCE = 6e-3
-SECONDS_BETWEEN_SAVES = 60
+GPU_BATCHES_IN_FLIGHT = 2
 PRECISIONS = ("float32", "float16", "bfloat16")
+
+
+class Launched(NamedTuple):
+    keys: Sequence[bytes]
+    ids: list[str]
+    values: torch.Tensor
+    truncated: list[bool]
+    copied: "torch.cuda.Event | None"
 
 
 class Feeder:
@@ -35,56 +45,56 @@ class Feeder:
         self._precision = PRECISIONS.index(self.extractor.fixed_precision or PRECISIONS[self._half])
         self._waiting: list[tuple[bytes, Item]] = []
         self._waiting_bytes = 0
-        self._keys: list[bytes] = []
-        self._ids: list[str] = []
-        self._values: list[torch.Tensor] = []
-        self._truncated: list[bool] = []
-        self._saved_at = time.monotonic()
+        self._in_flight: deque[Launched] = deque()
 
     def feed(self, key: bytes, item: Item) -> None:
         self._waiting.append((key, item))
         self._waiting_bytes += sum(image.nbytes for image in item.images)
         if len(self._waiting) >= self._size or self._waiting_bytes >= self._byte_limit:
-            self._run_batch()
-            if len(self._keys) >= ROWS_PER_PACK or time.monotonic() - self._saved_at > SECONDS_BETWEEN_SAVES:
-                self._collect()
+            self.close_batch()
 
     def finish(self) -> None:
-        self._run_batch()
-        self._collect()
+        self.close_batch()
+        self._collect(leaving=0)
+        self._table.save()
 
-    def _run_batch(self) -> None:
+    def close_batch(self) -> None:
         waiting, self._waiting, self._waiting_bytes = self._waiting, [], 0
         while waiting:
             keys, items = zip(*waiting[: self._size], strict=True)
             try:
                 with _autocast(self._device, torch.float16 if self._half else None):
-                    self._values.append(self.extractor(items).float().reshape(len(items), -1))
+                    values = self.extractor(items).float().reshape(len(items), -1)
             except torch.OutOfMemoryError:
                 if len(items) == 1:
                     raise
                 self._size = len(items) // 2  # A row does not depend on its batch.
                 continue
-            self._keys += keys
-            self._ids += [item.id for item in items]
-            self._truncated += self.extractor.truncated([item.prompt for item in items])
+            # Waiting for the copy now would leave the GPU idle while the next batch is put together.
+            copied = torch.cuda.Event() if self._device.type == "cuda" else None
+            values = values.to("cpu", non_blocking=copied is not None)
+            if copied is not None:
+                copied.record()
+            truncated = self.extractor.truncated([item.prompt for item in items])
+            self._in_flight.append(Launched(keys, [item.id for item in items], values, truncated, copied))
+            self._collect(leaving=0 if copied is None else GPU_BATCHES_IN_FLIGHT)
             waiting = waiting[len(items) :]
 
-    def _collect(self) -> None:
-        """Copying from a GPU waits for it, so this happens once for each pack and not for each batch."""
-        if not self._keys:
-            return
-        values = torch.cat(self._values).cpu().numpy()
-        if broken := [self._ids[row] for row in np.flatnonzero(~np.isfinite(values).all(1))]:
-            raise IntegrityError(
-                f"{self._name} gave NaN or infinity for {some_of(broken)}.",
-                "Check its weights, and try --precision exact.",
+    def _collect(self, leaving: int) -> None:
+        while len(self._in_flight) > leaving:
+            batch = self._in_flight.popleft()
+            if batch.copied is not None:
+                batch.copied.synchronize()
+            values = batch.values.numpy().copy()
+            if broken := [batch.ids[row] for row in np.flatnonzero(~np.isfinite(values).all(1))]:
+                raise IntegrityError(
+                    f"{self._name} gave NaN or infinity for {some_of(broken)}.",
+                    "Check its weights, and try --precision exact.",
+                )
+            precision = np.full(len(values), self._precision, np.uint8)
+            self._table.add(
+                batch.keys, {"values": values, "truncated": np.array(batch.truncated), "precision": precision}
             )
-        precision = np.full(len(values), self._precision, np.uint8)
-        self._table.add(self._keys, {"values": values, "truncated": np.array(self._truncated), "precision": precision})
-        self._table.save()
-        self._keys, self._ids, self._values, self._truncated = [], [], [], []
-        self._saved_at = time.monotonic()
 
 
 def agrees_in(dtype: torch.dtype, extractor: Extractor) -> bool:

@@ -2,15 +2,16 @@
 
 import hashlib
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Iterator
+from itertools import tee
+from typing import TYPE_CHECKING, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from runner.contract.errors import InputError, IntegrityError, some_of
 from runner.contract.samples import Sample
-from runner.contract.stages import Dropped, ScoreSettings, Side, SideReport
+from runner.contract.stages import Dropped, ScoreSettings, Side, SideReport, extraction_piece
 from runner.digests import digest_json
 from tasks.data.loading import Decoded, Job, Loader, available_cores
 from tasks.data.views import View
@@ -42,45 +43,62 @@ class Need(NamedTuple):
     sample: Sample
 
 
-@dataclass
-class Unit:
+class Unit(NamedTuple):
     """The rows that share a decode: those of a generated image and its pair, or of one reference image."""
 
-    needs: list[Need] = field(default_factory=list)
-    views: dict[bytes, tuple[Picture, dict[View, None]]] = field(default_factory=dict)
+    piece: int
+    needs: list[Need]
+    # To be decoded, even if no row needs it.
+    unseen: list[Picture]
+
+
+Views = dict[bytes, tuple[Picture, list[View]]]
 
 
 class OnePass:
     def __init__(self, stage: Stage, settings: ScoreSettings, samples: dict[Side, list[Sample]]) -> None:
         self._stage, self._settings = stage, settings
         self.pictures = {side: self._pictures(side, listed) for side, listed in samples.items()}
-        self._partner = {picture.sample.id: picture for picture in self.pictures["reference"]}
+        self._partner = {picture.sample.id: index for index, picture in enumerate(self.pictures["reference"])}
         self._errors: dict[bytes, str] = {}
         self._facts = Table(stage.cache, "images", (p.key for side in self.pictures.values() for p in side))
         self._needs = {name: self._needs_of(name) for name in settings.extractors}
         self.tables = {
-            name: Table(stage.cache, self._group(name), (need.key for side in needs.values() for need in side))
+            name: Table(
+                stage.cache,
+                self._group(name),
+                (need.key for side in needs.values() for need in side),
+                holds_rows=not (settings.shard or settings.rehearsal),
+            )
             for name, needs in self._needs.items()
         }
+
+    @classmethod
+    def of(cls, stage: Stage, settings: ScoreSettings) -> Self:
+        return cls(stage, settings, {side: stage.samples(side) for side in ("generated", "reference")})
 
     def rows(self, extractor: str, side: Side) -> NDArray[np.intp]:
         """Each sample's row in the extractor's table."""
         return self.tables[extractor].rows(need.key for need in self._needs[extractor][side])
 
     def run(self) -> dict[Side, SideReport]:
-        missing = {name: table.missing_keys() for name, table in self.tables.items()}
-        wanted = [name for name, keys in missing.items() if keys or self._settings.rehearsal]
-        unseen = self._facts.missing_keys()
-        if wanted or unseen:
-            from tasks.extraction.batching import Feeder
-
-            specs = self._settings.extractors
-            feeders = {n: Feeder(self._stage, n, specs[n], self._settings, self.tables[n]) for n in wanted}
-            self._feed(self._units(missing, unseen, feeders), feeders)
+        self.extract()
         reports = {side: self._report(side) for side in self.pictures}
         for side, report in reports.items():
             self._guard(side, report)
         return reports
+
+    def extract(self) -> None:
+        """Compute the rows that the cache lacks: all, or a shard's."""
+        shard, specs = self._settings.shard, self._settings.extractors
+        units = [unit for unit in self._units() if not shard or shard.owns(unit.piece)]
+        wanted = {need.extractor for unit in units for need in unit.needs}
+        wanted |= specs.keys() if self._settings.rehearsal and not shard else set()
+        if wanted or units:
+            from tasks.extraction.batching import Feeder
+
+            tables = {name: table for name, table in self.tables.items() if name in wanted}
+            self._feed(units, {n: Feeder(self._stage, n, specs[n], self._settings, t) for n, t in tables.items()})
 
     def _pictures(self, side: Side, samples: list[Sample]) -> list[Picture]:
         decoding = self._settings.decoding[side].model_dump_json()
@@ -103,7 +121,9 @@ class OnePass:
         generated = []
         for picture in self.pictures["generated"]:
             sample, pictures = picture.sample, () if reads == "prompt" else (picture,)
-            shown = (*pictures, self._partner[sample.pair_id]) if reads == "pair" else pictures
+            shown = (
+                (*pictures, self.pictures["reference"][self._partner[sample.pair_id]]) if reads == "pair" else pictures
+            )
             prompt = (sample.prompt or "").encode() if "prompt" in reads else b""
             key = picture.key if reads == "image" else _key(b"".join(p.key for p in shown) + prompt)
             generated.append(Need(name, key, shown, sample))
@@ -112,64 +132,75 @@ class OnePass:
         reference = [Need(name, p.key, (p,), p.sample) for p in self.pictures["reference"]] if compares else []
         return {"generated": generated, "reference": reference}
 
-    def _units(self, missing: dict[str, set[bytes]], unseen: set[bytes], feeders: dict[str, "Feeder"]) -> list[Unit]:
-        units: list[Unit] = []
-        unit_of: dict[bytes, Unit] = {}
-        for side, pictures in self.pictures.items():
-            for index, picture in enumerate(pictures):
-                unit = unit_of.get(picture.key) if side == "reference" else None
-                is_new, unit = unit is None, unit or Unit()
-                if picture.key in unseen:
+    def _places(self) -> Iterator[list[tuple[Side, int]]]:
+        """The samples of each unit, in an order that does not depend on what is cached."""
+        has_pairs = any(spec.reads == "pair" for spec in self._settings.extractors.values())
+        paired = set()
+        for index, picture in enumerate(self.pictures["generated"]):
+            partners = [self._partner[picture.sample.pair_id]] if has_pairs else []
+            paired.update(partners)
+            yield [("generated", index), *(("reference", partner) for partner in partners)]
+        for index in range(len(self.pictures["reference"])):
+            if index not in paired:
+                yield [("reference", index)]
+
+    def _units(self) -> Iterator[Unit]:
+        """Those with work to do. A row that several samples need belongs to the first."""
+        missing = {name: table.missing_keys() for name, table in self.tables.items()}
+        unseen = self._facts.missing_keys()
+        piece = extraction_piece(self._settings.batch_size, self._stage.request.device)
+        for position, places in enumerate(self._places() if unseen or any(missing.values()) else ()):
+            unit = Unit(position // piece, [], [])
+            for side, index in places:
+                if (picture := self.pictures[side][index]).key in unseen:
                     unseen.remove(picture.key)
-                    unit.views.setdefault(picture.key, (picture, {}))
-                for name, feeder in feeders.items():
-                    needs = self._needs[name][side]
-                    if needs and (need := needs[index]).key in missing[name]:
+                    unit.unseen.append(picture)
+                for name, needs in self._needs.items():
+                    if needs[side] and (need := needs[side][index]).key in missing[name]:
                         missing[name].remove(need.key)
                         unit.needs.append(need)
-                        for shown in need.pictures:
-                            unit.views.setdefault(shown.key, (shown, {}))[1][feeder.extractor.view] = None
-                            unit_of[shown.key] = unit
-                if is_new and (unit.needs or unit.views):
-                    units.append(unit)
-        return units
+            if unit.needs or unit.unseen:
+                yield unit
 
     def _feed(self, units: list[Unit], feeders: dict[str, "Feeder"]) -> None:
         from tasks.extraction.extractor import Item
 
-        jobs = [
-            Job(
-                f"{p.side} image {p.sample.id}",
-                p.sample.content,
-                self._settings.decoding[p.side],
-                tuple(views),
-            )
-            for unit in units
-            for p, views in unit.views.values()
-            if p.sample.content
-        ]
-        spare_cores = available_cores() - 1 if self._stage.request.device != "cpu" else available_cores() // 2
-        workers = self._settings.workers or max(1, min(spare_cores, 24))
-        stream = self._stage.keep(f"loader {workers}", lambda: Loader(workers)).load(jobs)
+        view_of = {name: feeder.extractor.view for name, feeder in feeders.items()}
+        plans, ahead = tee(_views(unit, view_of) for unit in units)
+        stream = self._loader().load(self._job(*wanted) for views in ahead for wanted in views.values())
         facts: dict[bytes, tuple[int, ...]] = {}
         seen: dict[Side, SideReport] = {side: SideReport() for side in self.pictures}
-        for done, unit in enumerate(units):
+        for done, (unit, views) in enumerate(zip(units, plans, strict=True)):
             self._stage.progress("Scoring", done, len(units))
-            decoded = {key: next(stream) for key in unit.views}
-            for key, image in decoded.items():
-                if key not in facts and key not in self._errors:
-                    self._note(unit.views[key][0], image, facts, seen)
+            decoded = {key: next(stream) for key in views}
+            for key, (picture, _) in views.items():
+                if key not in self._errors and (decoded[key].error or any(p.key == key for p in unit.unseen)):
+                    self._note(picture, decoded[key], facts, seen)
             for need in unit.needs:
                 if all(decoded[picture.key].error is None for picture in need.pictures):
-                    view = feeders[need.extractor].extractor.view
-                    images = tuple(decoded[p.key].views[list(unit.views[p.key][1]).index(view)] for p in need.pictures)
+                    view = view_of[need.extractor]
+                    images = tuple(decoded[p.key].views[views[p.key][1].index(view)] for p in need.pictures)
                     _check_pair(need.sample.id, [decoded[picture.key].size for picture in need.pictures])
                     feeders[need.extractor].feed(need.key, Item(need.sample.id, images, need.sample.prompt or ""))
+            if done + 1 == len(units) or units[done + 1].piece != unit.piece:
+                for feeder in feeders.values():
+                    feeder.close_batch()
+                if facts:
+                    self._facts.add(list(facts), {"facts": np.array(list(facts.values()), np.int32)})
+                    facts.clear()
         for feeder in feeders.values():
             feeder.finish()
-        if new := [key for key in facts if not self._facts.filled[self._facts.row_of[key]]]:
-            self._facts.add(new, {"facts": np.array([facts[key] for key in new], np.int32)})
-            self._facts.save()
+        self._facts.save()
+
+    def _job(self, picture: Picture, views: list[View]) -> Job:
+        side, sample = picture.side, picture.sample
+        assert sample.content
+        return Job(f"{side} image {sample.id}", sample.content, self._settings.decoding[side], tuple(views))
+
+    def _loader(self) -> Loader:
+        spare_cores = available_cores() - 1 if self._stage.request.device != "cpu" else available_cores() // 2
+        workers = self._settings.workers or max(1, min(spare_cores, 24))
+        return self._stage.keep(f"loader {workers}", lambda: Loader(workers))
 
     def _note(
         self,
@@ -220,6 +251,15 @@ class OnePass:
                 f"colour: {some_of(report.blank)}.",
                 "The generator has probably failed. If that is expected, raise --max-blank.",
             )
+
+
+def _views(unit: Unit, view_of: dict[str, View]) -> Views:
+    views: Views = {picture.key: (picture, []) for picture in unit.unseen}
+    for need in unit.needs:
+        for picture in need.pictures:
+            if view_of[need.extractor] not in (wanted := views.setdefault(picture.key, (picture, []))[1]):
+                wanted.append(view_of[need.extractor])
+    return views
 
 
 def _key(data: bytes) -> bytes:

@@ -1,6 +1,5 @@
 """Metrics. A module has an extractor (`load`), arithmetic (`measure(evidence)`), or both."""
 
-import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -12,6 +11,7 @@ import torch
 from numpy.typing import NDArray
 
 from runner.contract.errors import InputError
+from runner.digests import digest_bytes
 from tasks.extraction.tables import DAMAGED
 from tasks.stage import Cache, Stage
 
@@ -58,14 +58,11 @@ class Features:
         assert self.rows is not None
         if self._cache is None or len(self.rows) <= BLOCK_ROWS or self.device.type != "cpu":
             return self._scatter() / (len(self.rows) - 1)
-        name = f"{hashlib.sha256(np.ascontiguousarray(self.rows).data).hexdigest()[:32]}.npz"
-        try:
-            with np.load(self._cache.find("covariances", name) or "") as file:
-                return self.tensor(file["sigma"])
-        except DAMAGED:
-            covariance = self._scatter() / (len(self.rows) - 1)
-        with self._cache.create("covariances", name) as path, path.open("wb") as new:
-            np.savez(new, sigma=covariance.numpy())
+        name = digest_bytes(np.ascontiguousarray(self.rows).data)[:32]
+        if kept := self._cache.load("covariances", name):
+            return self.tensor(np.frombuffer(kept).reshape(self.rows.shape[1], -1).copy())
+        covariance = self._scatter() / (len(self.rows) - 1)
+        self._cache.save("covariances", name, covariance.numpy().tobytes())
         return covariance
 
     @cached_property

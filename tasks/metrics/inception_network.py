@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from runner.digests import digest_bytes
 from tasks.stage import Stage
 from tasks.weights import SUFFIXES, Tensors, load_exactly, read_tensors
 
@@ -24,15 +23,12 @@ Step = dict[str, Any]
 
 
 def load_program(stage: Stage, asset: str) -> list[Step]:
-    prefix = f"inception-{stage.request.assets[asset].digest[:32]}"
-    for path in stage.cache.entries(GROUP, f"{prefix}-*"):
-        if path.name.endswith(digest_bytes(path.read_bytes())[:16]):
-            stage.cache.note_use(path)
-            return list(torch.load(path, weights_only=True))
+    name = f"inception-{stage.request.assets[asset].digest[:32]}"
+    if kept := stage.cache.load(GROUP, name):
+        return list(torch.load(io.BytesIO(kept), weights_only=True))
     program = derive(stock_network(read_tensors(stage.asset_file(asset, *SUFFIXES), asset), asset))
     torch.save(program, saved := io.BytesIO())
-    with stage.cache.create(GROUP, f"{prefix}-{digest_bytes(saved.getbuffer())[:16]}") as path:
-        path.write_bytes(saved.getbuffer())
+    stage.cache.save(GROUP, name, saved.getvalue())
     return program
 
 

@@ -1,7 +1,6 @@
 """torch.compile, with its artifacts kept in the cache so that only a first run pays for it."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -23,16 +22,13 @@ class Compiled:
         self.resolved = inner.resolved
         shapes = {key: inner.resolved.get(key) for key in ("generator", "size", "dtype")}
         self._name = digest_json([stage.request.assets["model"].digest, shapes, self._size])[:32]
-        self._is_cached = False
-        if found := stage.cache.find(GROUP, self._name):
-            with suppress(Exception):  # A damaged entry is compiled again.
-                self._is_cached = torch.compiler.load_cache_artifacts(found.read_bytes()) is not None
+        kept = stage.cache.load(GROUP, self._name)
+        self._is_cached = bool(kept and torch.compiler.load_cache_artifacts(kept))
         compile()
 
     def __call__(self, samples: list[Sample]) -> Batch:
         batch = self._inner(samples + samples[-1:] * (self._size - len(samples)))
         if not self._is_cached and (artifacts := torch.compiler.save_cache_artifacts()):
-            with self._stage.cache.create(GROUP, self._name) as path:
-                path.write_bytes(artifacts[0])
+            self._stage.cache.save(GROUP, self._name, artifacts[0])
             self._is_cached = True
         return replace(batch, images=batch.images[: len(samples)])

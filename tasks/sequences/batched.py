@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from runner.contract.errors import InputError
 from runner.contract.files import write_whole
 from runner.contract.measurements import MeasuredSample, SelfMeasuredOutputs, SelfMeasuredSettings
+from runner.contract.stages import BATCHES_NAME
 from runner.digests import sample_seed
 from tasks.sequences import Floats
 from tasks.sequences.problem import Problem, draw_noise, solve
@@ -28,12 +29,17 @@ def evaluate(family: type[Problem[Any]], stage: Stage) -> dict[str, Any]:
         raise InputError(f"--samples is {count:,}, and the data has {problem.count:,} examples.", "Ask for fewer.")
     chosen = [position * problem.count // count for position in range(count)]
     samples: dict[str, MeasuredSample] = {}
-    for start in range(0, count, settings.batch_size):
-        stage.progress("Measuring", start, count)
-        record = stage.folder / "batches" / f"{start}.json"
-        if not record.exists():
-            write_whole(record, BATCH.dump_json(_batch(problem, chosen[start : start + settings.batch_size], settings)))
-        for sample in BATCH.validate_json(record.read_bytes()):
+    starts = range(0, count, settings.batch_size)
+    starts = starts[settings.shard.index :: settings.shard.count] if settings.shard else starts
+    for done, start in enumerate(starts):
+        stage.progress("Measuring", done * settings.batch_size, min(len(starts) * settings.batch_size, count))
+        record = stage.folder / BATCHES_NAME / f"{start}.json"
+        try:
+            batch = BATCH.validate_json(record.read_bytes())
+        except (FileNotFoundError, ValueError):
+            batch = _batch(problem, chosen[start : start + settings.batch_size], settings)
+            write_whole(record, BATCH.dump_json(batch))
+        for sample in batch:
             if samples.setdefault(sample.id, sample) is not sample:
                 raise InputError(f"Two examples have the id {sample.id!r}.", "Give each series a name of its own.")
     outputs = SelfMeasuredOutputs(resolved=problem.resolved, samples=[*samples.values()], warnings=problem.warnings)

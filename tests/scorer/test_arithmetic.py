@@ -1,3 +1,5 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import scipy.linalg
@@ -15,7 +17,7 @@ A, B = random.randn(200, 16), 1.1 * random.randn(200, 16) + 0.2
 
 
 def measured(module, first, second, **options):
-    return module.measure(Evidence([Features(first, CPU)], Features(second, CPU), options, True, None, {}))
+    return module.measure(Evidence([Features(first, CPU)], Features(second, CPU), options, True, Mock(), {}))
 
 
 def test_published_fixture():

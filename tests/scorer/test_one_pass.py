@@ -36,7 +36,7 @@ def score(make_stage, stand_ins, sets):
 @pytest.fixture
 def decodes(monkeypatch):
     names, load = [], Loader.load
-    monkeypatch.setattr(Loader, "load", lambda self, jobs: names.extend(j.name for j in jobs) or load(self, jobs))
+    monkeypatch.setattr(Loader, "load", lambda self, jobs: load(self, (names.append(j.name) or j for j in jobs)))
     return names
 
 
