@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections import Counter
 from contextlib import suppress
-from itertools import count, product
+from itertools import count, pairwise, product
 from pathlib import Path
 
 import docker
@@ -39,9 +39,8 @@ def run_unbroken(scenario):
         moments.append(time.monotonic())
     errors = process.communicate()[1]
     assert process.returncode == 0, errors
-    return scenario.outcome(), dict(
-        zip(PHASES, map(float.__sub__, [*moments[1:], time.monotonic()], moments), strict=True)
-    )
+    lengths = [end - start for start, end in pairwise([*moments, time.monotonic()])]
+    return scenario.outcome(), dict(zip(PHASES, lengths, strict=True))
 
 
 def kill_in_each_phase(scenario, lengths, chance):
@@ -80,17 +79,16 @@ def main(wanted):
     engine, tally = docker.from_env(), Counter()
     with tempfile.TemporaryDirectory() as folder:
         inputs, kinds = write_inputs(Path(folder, "inputs")), list(product(("local", "docker"), (1, 2)))
-        unbroken = {
-            (backend, shards): run_unbroken(
-                Scenario(inputs, Path(folder, f"{backend}{shards}"), backend, f"--shards={shards}")
-            )
-            for backend, shards in kinds
-        }
+
+        def scenario_of(name, backend, shards):
+            return Scenario(inputs, Path(folder, str(name)), backend, f"--shards={shards}")
+
+        unbroken = {kind: run_unbroken(scenario_of(kind, *kind)) for kind in kinds}
         for seed in count():
             if tally.total() >= wanted:
                 break
             backend, shards = kinds[seed % len(kinds)]
-            scenario = Scenario(inputs, Path(folder, str(seed)), backend, f"--shards={shards}")
+            scenario = scenario_of(seed, backend, shards)
             outcome, lengths = unbroken[backend, 1][0], unbroken[backend, shards][1]
             tally.update(break_and_finish(scenario, outcome, lengths, seed, shards, engine))
             print(f"Seed {seed}, {backend}, {shards} shards: right. {tally.total()} kills so far.", flush=True)

@@ -1,7 +1,6 @@
 """A small run with every kind of stage, and what must hold once it has been broken and run again."""
 
 import json
-import os
 import time
 from collections import Counter
 from contextlib import suppress
@@ -119,8 +118,3 @@ def wait_for(condition, process=None, seconds=120):
         assert time.monotonic() < deadline
         time.sleep(0.005)
     return True
-
-
-def needs_root(pytest):
-    if os.getuid():
-        pytest.skip("this starts a service or mounts a file system, which takes root")

@@ -1,14 +1,23 @@
 """Batches, workers, the cache and the guards, on the small CLIP."""
 
+import contextlib
+import os
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from PIL import Image
 
 from runner.contract.errors import InputError, IntegrityError
+from runner.contract.messages import Shard
+from tasks import extract
 from tasks.data.loading import Loader
+from tasks.extraction.tables import Table
 from tasks.metrics.clip import ClipImage
+from tasks.stage import Cache
 from tests.pictures import picture, picture_folder
 from tests.scorer.scoring import assets_in, listed, run_score
 
@@ -76,6 +85,66 @@ def test_a_damaged_pack_is_computed_again(score, tmp_path):
         data[len(data) * 2 // 3] ^= 255
         pack.write_bytes(data[: len(data) // 2] if index % 2 else data)
     assert score() == first
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    seen, call = [], ClipImage.__call__
+    monkeypatch.setattr(
+        ClipImage, "__call__", lambda self, items: seen.append([i.id for i in items]) or call(self, items)
+    )
+    return seen
+
+
+@pytest.mark.parametrize("torn_bytes", [0, 3, 500])
+def test_a_stopped_pass_goes_on_with_the_next_batch(score, batches, tmp_path, monkeypatch, torn_bytes):
+    expected, unbroken = score(batch_size=6), batches.copy()
+    for pack in packs(tmp_path):
+        pack.unlink()
+    batches.clear()
+    call = ClipImage.__call__
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(ClipImage, "__call__", lambda self, items: 1 / 0 if len(batches) == 5 else call(self, items))
+        score(batch_size=6)
+    for journal in tmp_path.glob("output/new-cache/*/*.journal"):
+        os.truncate(journal, journal.stat().st_size - torn_bytes)
+    batches.clear()
+    assert score(batch_size=6) == expected
+    assert batches == unbroken[4 if torn_bytes else 5 :]
+
+
+def test_shards_have_the_batches_of_one_process_and_leave_it_none(score, batches, tmp_path, monkeypatch):
+    expected, unsharded = score(), batches.copy()
+    for pack in packs(tmp_path):
+        pack.unlink()
+    batches.clear()
+    with monkeypatch.context() as patch:
+        patch.setattr("tasks.score.run", extract.run)
+        for index in (2, 0, 1):
+            before = len(batches)
+            score(shard=Shard(index=index, count=3))
+            assert 0 < len(batches) - before < len(unsharded) / 2
+    assert score() == expected
+    assert sorted(batches) == sorted(unsharded)
+
+
+@given(st.data())
+def test_no_flipped_bit_in_a_pack_or_journal_gives_a_wrong_row(tmp_path_factory, data):
+    with contextlib.chdir(tmp_path_factory.mktemp("flips")):
+        keys, rows = [bytes([n + 1]) * 16 for n in range(4)], np.arange(12, dtype=np.float32).reshape(4, 3)
+        table = Table(Cache(), "group", keys)
+        for part in (slice(2), slice(2, 4)):
+            table.add(keys[part], {"values": rows[part], "truncated": np.ones(2, bool)})
+        if data.draw(st.booleans()):
+            table.save()
+        [entry] = Cache().entries("group")
+        content = bytearray(entry.read_bytes())
+        content[data.draw(st.integers(0, len(content) - 1))] ^= 1 << data.draw(st.integers(0, 7))
+        entry.write_bytes(content)
+        read = Table(Cache(), "group", keys)
+    if read.filled.any():
+        assert (read.columns["values"][read.filled] == rows[read.filled]).all()
+        assert read.columns["truncated"][read.filled].all()
 
 
 def test_a_device_too_small_for_the_batch_gets_smaller_ones(score, tmp_path, monkeypatch):
