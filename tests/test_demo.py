@@ -76,6 +76,8 @@ def test_an_installed_copy_runs_outside_the_checkout(source, tmp_path):
     call(uv, "pip", "install", "--quiet", "--python", tmp_path / "venv", package)
     [site] = tmp_path.glob("venv/lib/*/site-packages")
     assert (site / "runner/_data/tasks/worker.py").exists() and not (site / "tasks").exists()
+    [notices] = site.glob("runner-*.dist-info/licenses")
+    assert {path.name for path in notices.iterdir()} == {"LICENSE", "THIRD_PARTY_NOTICES.md"}
     clean = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     demo = ["run", "--task=demo", "--samples=2", "--steps=2", "--reference-steps=3", "--metrics=ssim", "--json"]
     result = json.loads(call(tmp_path / "venv/bin/runner", *demo, cwd=tmp_path, env=clean))
