@@ -305,3 +305,19 @@ def test_the_text_context_pools_the_pipelines_own_states(make_stage, stand_ins, 
 def test_the_two_ipndm_solvers_give_other_images(make_stage, stand_ins):
     fixed, variable = (text_outcome(text_runtime(make_stage, stand_ins, "sd15", s)) for s in ("ipndm", "ipndm_v"))
     assert fixed[0] == variable[0] and fixed[1] != variable[1]
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_the_checksum_notices_one_value_a_sign_and_a_reordering(dtype):
+    model = torch.nn.Linear(256, 128).to(dtype).requires_grad_(False)
+    original, before = model.weight.clone(), frozen.module_checksum(model)
+    for change in (
+        lambda w: w[3, 5].add_(0.01),
+        lambda w: w[-1, -1].add_(0.01),
+        torch.Tensor.neg_,
+        lambda w: w.copy_(w.flip(0)),
+    ):
+        change(model.weight.data)
+        assert frozen.module_checksum(model) != before
+        model.weight.copy_(original)
+        assert frozen.module_checksum(model) == before
