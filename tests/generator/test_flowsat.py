@@ -1,10 +1,11 @@
 import pytest
 import torch
 from diffusers import SanaTransformer2DModel
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 from runner.contract.errors import IntegrityError
 from runner.contract.samples import Sample
+from tasks import weights
 from tasks.generators.flowsat import FlowSat
 from tasks.generators.flowsat_model import FlowSatModel, metadata_features
 from tests.flowsat import UPSTREAM
@@ -75,12 +76,13 @@ def test_a_checkpoint_must_have_exactly_the_keys_and_shapes(change, message, flo
         flowsat(change)
 
 
-def test_wrapped_and_safetensors_checkpoints_give_the_same_images_and_a_clock_others(flowsat):
+def test_wrapped_and_safetensors_checkpoints_give_the_same_images_and_a_clock_others(flowsat, monkeypatch):
     samples = [Sample("", "a port", 42, {"vector": [500] * 7, "noise_row": [1, 8]})]
     [expected] = flowsat()(samples).images
     wrapped = flowsat(lambda state: {"state_dict": {f"module.{key}": value for key, value in state.items()}})
+    # Tensors mapped from a safetensors file are not aligned to 64 bytes, where the CPU's kernels round another way.
+    assert abs(flowsat(name="model.safetensors")(samples).images[0].astype(int) - expected).max() <= 1
+    monkeypatch.setattr(weights, "load_file", lambda path: {k: v.clone() for k, v in load_file(path).items()})
     for same in (wrapped, flowsat(name="model.safetensors"), flowsat(time_grid=[0, 0.5, 1])):
-        # With one thread, the safetensors copy rounds one value the other way.
-        gap = abs(same(samples).images[0].astype(int) - expected)
-        assert gap.max() <= 1 and gap.mean() < 1e-3
+        assert (same(samples).images[0] == expected).all()
     assert (flowsat(time_grid=[0, 0.8, 1])(samples).images[0] != expected).mean() > 0.3
