@@ -160,7 +160,8 @@ def test_intervals_are_grouped_by_place(finished):
 def test_the_noise_group_moves_the_images_and_the_compute_batch_does_not(finished, typed, cli, tmp_path):
     first = [row["ssim"] for row in rows_of(finished[0])[:8]]
     for name, flag in (("compute", "--batch-size=3"), ("noise", "--batch_size=3")):
-        cli(*typed, "--num_samples=8", "--metrics=ssim", "--backend=local", flag, f"--output_dir={name}")
+        said = cli(*typed, "--num_samples=8", "--metrics=ssim", "--backend=local", flag, f"--output_dir={name}").stderr
+        assert ("which gives other images" in said) == (name == "noise")
     assert [row["ssim"] for row in rows_of(tmp_path / "compute")] == pytest.approx(first, abs=1e-4)
     assert [row["ssim"] for row in rows_of(tmp_path / "noise")] != pytest.approx(first, abs=1e-3)
 

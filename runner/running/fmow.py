@@ -45,6 +45,12 @@ class FmowJob(Job):
             raise InputError("The fmow task takes its references from --fmow_test_root.", "Leave out --reference.")
         if self._dataset["load_guard"]:
             say("--load-guard has no effect: a checkpoint must have exactly the model's keys.")
+        if (group := self._flowsat["noise_group"]) != (published := task.options["noise_group"].default):
+            effect = f"in groups of {group}, not {published}, which gives other images"
+            say(
+                f"--batch_size is FlowSat's name for --noise-group: it draws FlowSat's noise {effect}. "
+                "It does nothing for other models. To change only memory and speed, use --batch-size."
+            )
         self._candidates = self._list()
 
     def _choose_model(self) -> Model:
