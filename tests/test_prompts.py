@@ -174,3 +174,18 @@ def test_noise_belongs_to_the_seed_and_the_id():
     assert seeds("ab") == seeds("ba")[::-1]
     assert seeds("a", repeats=2) == seeds("a") + seeds("a", seed=1)
     assert len({*seeds("abc"), *seeds("abc", seed=1)}) == 6
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("p.csv", "prompt\na fox\na cat"), ("p.txt", "a fox\na cat"), ("p.json", '["a fox", "a cat"]')],
+)
+def test_a_code_fence_around_a_pasted_list_is_no_prompt(tmp_path, name, text):
+    (tmp_path / name).write_text(f"```{name[2:]}\n{text}\n```\n")
+    assert [sample.prompt for sample in read_prompts(tmp_path / name).samples] == ["a fox", "a cat"]
+
+
+def test_a_prompt_that_holds_a_columns_name_is_not_taken_for_the_header(tmp_path):
+    (tmp_path / "p.csv").write_text("prompt\na fox\na poster, text, 4k\na cat, asleep, 8k\n")
+    with pytest.raises(InputError, match="line 3 has more cells than the header"):
+        read_prompts(tmp_path / "p.csv")

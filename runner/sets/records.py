@@ -16,6 +16,8 @@ from runner.contract.errors import InputError
 from runner.sets.text import read_text
 
 HEADER_SEARCH_ROWS = 50
+# Around a list that was copied from a chat or a README.
+FENCED = re.compile(r"\s*```\w*(\n.*\n)```\s*", re.DOTALL)
 
 Record = dict[str, Any]
 Columns = tuple[str, ...]
@@ -38,6 +40,7 @@ def read_records(
     if suffix in (".xlsx", ".xls", ".ods", ".numbers"):
         raise InputError(f"{path} is a workbook.", 'Save its sheet as "CSV UTF-8".')
     text = read_text(path)
+    text = fenced[1] if (fenced := FENCED.fullmatch(text)) else text
     if suffix in (".json", ".jsonl", ".ndjson"):
         whole = _parse_json(text)
         items = ((layout and layout(whole)) or _unwrapped(whole, main)) if isinstance(whole, dict) else whole
@@ -69,8 +72,8 @@ def _rows(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
 
 def _find_header(text: str, main: Columns) -> tuple[int, str, list[str]]:
     """The first line that names the main column, with its delimiter. Titles above it are passed over."""
-    found = []
-    for number, line in enumerate(text.split("\n", HEADER_SEARCH_ROWS)[:HEADER_SEARCH_ROWS]):
+    found, lines = [], text.split("\n", HEADER_SEARCH_ROWS)[:HEADER_SEARCH_ROWS]
+    for number, line in enumerate(lines):
         for delimiter in ",;\t|":
             cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
             if first_column(cells, main):
@@ -78,7 +81,16 @@ def _find_header(text: str, main: Columns) -> tuple[int, str, list[str]]:
     if not found:
         raise ValueError(f"no row names a column {' or '.join(main)} (a plain list belongs in a .txt file)")
     # A title may itself read "Prompts": a header with more columns then follows it.
-    return next((header for header in found if sum(map(bool, header[2])) > 1), found[0])
+    # But under the lone header `prompt`, the line "a poster, text, 4k" is a prompt, as its spaces tell.
+    return next(
+        (
+            (number, delimiter, cells)
+            for number, delimiter, cells in found
+            if sum(map(bool, cells)) > 1
+            and (number == found[0][0] or f"{delimiter} " not in lines[number] or first_column(cells, ("id",)))
+        ),
+        found[0],
+    )
 
 
 def _table_records(text: str, main: Columns) -> Iterator[Record]:
