@@ -29,7 +29,9 @@ Declared = TypeVar("Declared", bound=Script)
 
 def read_declaration(model: type[Declared], path: Path) -> Declared:
     block = SCRIPT_BLOCK.search(read_text(path))
-    table = parse_toml(re.sub(r"(?m)^# ?", "", block[1]), path) if block else {}
+    # With the lines above it left empty, so that an error gives the line of the file.
+    above = "\n" * block.string.count("\n", 0, block.start(1)) if block else ""
+    table = parse_toml(above + re.sub(r"(?m)^# ?", "", block[1]), path) if block else {}
     ours = table.get("tool", {}).get("runner", {}) | {"dependencies": table.get("dependencies", [])}
     return validated(model, ours, f"The script block of {path}")
 

@@ -45,6 +45,7 @@ def test_a_metric_file_keeps_the_case_and_spaces_of_its_path(home, tmp_path):
         ("seed.py", BRIGHTNESS, "has such a column"),
         ("mine.py", HEADER.format('# reads = "sound"\n'), "reads"),
         ("mine.py", HEADER.format('# assets.weights.path = "gone.pt"\n'), "gone.pt"),
+        ("mine.py", HEADER.format("# reads = pair\n"), "at line 4"),
         ("mine.py", HEADER.format("") + "def score(:", "line 5"),
         ("mine.py", HEADER.format('# reads = "pair"\n'), "needs a reference"),
     ],

@@ -155,7 +155,7 @@ def _from_baseline(path: Path) -> Record:
     except ValueError as error:
         problem = invalid(error) if isinstance(error, ValidationError) else str(error)
         raise InputError(
-            f"{path} is not a baseline that this runner can read. {one_line(problem)[:300]}.",
+            f"{path} is not a baseline that this runner can read. {one_line(problem).lstrip(': ')[:300]}.",
             "Save one with `runner baseline RUN FILE`. If a newer runner wrote it, upgrade.",
         ) from None
     return Record(path, stored.evaluation, stored.ids, stored.clusters or stored.ids, columns)
