@@ -3,6 +3,7 @@
 import json
 import zipfile
 from collections.abc import Mapping
+from operator import itemgetter
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -13,6 +14,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 from runner.contract.errors import InputError, IntegrityError
 from runner.contract.files import atomic, write_whole
 from runner.options import invalid
+from runner.results.folder import differences
 from runner.sets.text import read_text
 
 SEE_DOCS = "docs/genode.md lists the fields."
@@ -46,10 +48,7 @@ def difference(field: str, stated: Any, found: Any, source: str) -> str | None:
     """Names the innermost field in which two JSON values differ."""
     if stated == found:
         return None
-    if isinstance(stated, dict) and isinstance(found, dict):
-        for key in sorted(stated.keys() | found.keys()):
-            if inner := difference(f"{field}.{key}", stated.get(key), found.get(key), source):
-                return inner
+    field, stated, found = min(differences(stated, found, field), key=itemgetter(0), default=(field, stated, found))
     return f"{field} is {stated!r:.160}, and {source} is {found!r:.160}"
 
 
