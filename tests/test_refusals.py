@@ -197,3 +197,12 @@ def test_doctor_gives_a_remedy_for_all_that_is_not_in_order(cli, home, tmp_path)
     assert {finding["check"] for finding in findings} == {"engine", "gpu", "disk", "environments", "assets"}
     assert all(finding["remedy"] for finding in findings if finding["level"] != "ok")
     cli("doctor", "--backend=docker", expect=4, DOCKER_HOST=f"unix://{tmp_path}/none.sock")
+
+
+def test_clean_fids_statistics_are_not_scored_under_another_resize(home, tmp_path):
+    picture_folder(tmp_path / "ours", range(3))
+    np.savez(tmp_path / "cifar10_clean_train_32.npz", mu=np.zeros(2048), sigma=np.zeros((2048, 2048), np.float16))
+    with pytest.raises(runner.RunnerError, match="Pass --fid-protocol clean"):
+        runner.score("ours", "cifar10_clean_train_32.npz", offline=True)
+    with pytest.raises(runner.RunnerError, match="Offline"):
+        runner.score("ours", "cifar10_clean_train_32.npz", offline=True, fid_protocol="clean")

@@ -19,6 +19,7 @@ from runner.session import Session, mounted
 from runner.sets.matching import check_pairs
 from runner.sets.model import ImageSet, Statistics
 from runner.sets.prompts import check_prompts
+from runner.sets.statistics import check_foreign_protocol
 
 AnySet = ImageSet | Statistics
 INCEPTION_WIDTH = 2048
@@ -74,6 +75,7 @@ class Scorer:
                 check_pairs(ours.samples, theirs, paired, both_ways=both_ways)
 
     def _check_serves(self, file: Statistics, name: str) -> None:
+        check_foreign_protocol(file, self.options.fid_protocol)
         metric = self.selection.metrics[name]
         if not metric.reference or metric.extractors != [STATISTICS_EXTRACTOR]:
             raise InputError(f"{name} needs images, and {file.path} holds Inception statistics.", "Give the images.")
