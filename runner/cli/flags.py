@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields
+from functools import wraps
 from typing import Annotated, Any, Literal, get_args, get_origin
 
 import typer
@@ -38,9 +39,15 @@ def with_flags(
             for group in groups
             for f in fields(group)
         ]
-        command.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
-        command.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
-        return command
+
+        # A new function, since `run` is extended once for each task that it is asked for.
+        @wraps(command)
+        def extended(**arguments: Any) -> None:
+            command(**arguments)
+
+        extended.__signature__ = signature.replace(parameters=own + added)  # type: ignore[attr-defined]
+        extended.__annotations__ = {parameter.name: parameter.annotation for parameter in own + added}
+        return extended
 
     return extend
 
