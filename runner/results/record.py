@@ -16,11 +16,9 @@ from runner.contract.errors import InputError
 from runner.contract.samples import Sample
 from runner.options import invalid
 from runner.results import Evaluation, read_evaluation
-from runner.sets.runs import METRICS_NAME, PLAN_NAME, ROWS_NAME
+from runner.sets.runs import INFLUENCE, METRICS_NAME, PLAN_NAME, ROWS_NAME
 from runner.text import one_line
 
-INFLUENCE = "_influence"
-ROW_FIELDS = ("id", "seed", "prompt", "group", "repeat", "metadata", "image")
 # Folders are read at a baseline's precision, so that both give the same comparison.
 STORED_AS = "<f4"
 

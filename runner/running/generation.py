@@ -1,5 +1,6 @@
 """The host's side of the generate stage: batch size, requests, and moving the images into place."""
 
+import os
 import posixpath
 import shutil
 import time
@@ -169,9 +170,8 @@ class Generation:
     def _list(self, folder: Path, samples: list[Sample]) -> ImageSet:
         names = [str(sample.image) for sample in samples]
         # A stage must not get the host to read other files for it.
-        if any(
-            (folder / place).is_symlink() for place in {p for name in names for p in (Path(name), *Path(name).parents)}
-        ):
+        folders = {parent for inside in set(map(posixpath.dirname, names)) for parent in Path(inside, "file").parents}
+        if any(os.path.islink(f"{folder}/{name}".removesuffix("/.")) for name in (*folders, *names)):  # noqa: PTH114
             raise ResourceError("The generator wrote links in place of images.", "It must write files.")
         return list_described(self._session.store, folder, samples, names)
 

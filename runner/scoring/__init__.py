@@ -45,7 +45,7 @@ def score(
     if add:
         from runner.scoring.adding import add_metrics
 
-        return add_metrics(generated, reference, prompts, output, save_stats, setup, scoring)
+        return add_metrics(generated, reference, prompts, output, save_stats, setup, spreading, scoring)
     named = parse_metrics(scoring.metrics)
     statistics_file = Path(save_stats).expanduser() if save_stats else None
     if statistics_file and (statistics_file.exists() or statistics_file.suffix != ".npz"):

@@ -15,7 +15,7 @@ from runner.contract.errors import InputError, IntegrityError, some_of
 from runner.contract.samples import Sample, read_samples
 from runner.contract.stages import Side
 from runner.digests import digest_json
-from runner.options import Scoring, Setup, flag_name
+from runner.options import Scoring, Setup, Spreading, flag_name
 from runner.progress import say
 from runner.report import REPORT_NAME, add_report
 from runner.results import Evaluation
@@ -41,6 +41,7 @@ def add_metrics(
     output: str | Path | None,
     save_stats: str | Path | None,
     setup: Setup,
+    spreading: Spreading,
     scoring: Scoring,
 ) -> Evaluation:
     """The result is in `output`; or in `generated` itself, for a run that kept its images."""
@@ -54,7 +55,7 @@ def add_metrics(
     plan, target = _plan_of(folder), RunFolder(folder)
     read_record(folder)  # Claiming an unfinished run would write to it.
     with closing(Store()) as store, target.claim(plan):
-        record, session = read_record(folder), Session(store, setup)
+        record, session = read_record(folder), Session(store, setup, spreading=spreading)
         task = load_task(record.evaluation.task) if record.evaluation.task in task_names() else None
         scorer = _scorer_for(record.evaluation, task, session, _inherited(scoring, plan["scoring"]))
         ours = _same_images(record, scorer.with_rasters_prepared(open_set(store, Path(generated))))

@@ -9,8 +9,8 @@ from typing import Literal
 from runner.catalog import anchored, builtin_catalog
 from runner.catalog.models import AssetSource, ExtractorEntry, MetricEntry
 from runner.contract.errors import InputError
-from runner.results.record import INFLUENCE, ROW_FIELDS
 from runner.scripts import Script, code_source, read_declaration
+from runner.sets.runs import INFLUENCE, ROW_FIELDS
 
 BLOCK = '# /// script\n# [tool.runner]\n# direction = "higher"\n# ///'
 

@@ -1,6 +1,7 @@
 """Folders of images, nested to any depth, with links followed."""
 
 import os
+from functools import cache
 from pathlib import Path
 
 from runner.contract.errors import InputError
@@ -21,13 +22,20 @@ def list_folder(store: Store, folder: Path, only: list[str] | None = None) -> Im
         if not names and (containers := containers_among(sorted(files))):
             return list_containers(store, folder, [folder / name for name in containers])
     else:
-        files, hidden, names = {name: os.path.realpath(folder / name) for name in only}, 0, only
+        files, hidden, names = _real_paths(root, only), 0, only
     paths = [files[name] for name in names]
     digests = digest_files(store, paths, memory=root, label=f"Hashing {folder}")
     contents = list(map(_content, names, paths, digests))
     samples = [Sample(id, content=content) for id, content in zip(ids_of(names), contents, strict=True)]
     readable = [content.file for content in contents if not content.error]
     return ImageSet(folder, samples, roots_of(root, readable), hidden + len(files) - len(names))
+
+
+def _real_paths(root: str, names: list[str]) -> dict[str, str]:
+    """As `realpath` of each, with each folder resolved once."""
+    real_folder = cache(lambda folder: os.path.realpath(f"{root}/{folder}").rstrip("/"))
+    paths = (f"{real_folder(folder)}/{file}" for folder, _, file in (name.rpartition("/") for name in names))
+    return {name: os.path.realpath(p) if os.path.islink(p) else p for name, p in zip(names, paths, strict=True)}  # noqa: PTH114
 
 
 def _content(name: str, path: str, digest: str | OSError) -> Content:

@@ -15,6 +15,8 @@ PLAN_NAME = "plan.json"
 METRICS_NAME = "metrics.json"
 ROWS_NAME = "samples.jsonl"
 REFERENCE_NAME = "reference"
+ROW_FIELDS = ("id", "seed", "prompt", "group", "repeat", "metadata", "image")
+INFLUENCE = "_influence"
 
 
 def is_run_folder(folder: Path) -> bool:

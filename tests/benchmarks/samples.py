@@ -20,7 +20,8 @@ def generate(samples):
 # The host's own peak, without its stages.
 HOST = """
 import resource, runner
-runner.run("sana", model="model.py", prompts="prompts.txt", metrics=%r, batch_size=256, shards=2, python=%r, output="run")
+options = {"model": "model.py", "prompts": "prompts.txt", "batch_size": 256, "shards": 2, "output": "run"}
+runner.run("sana", metrics=%r, python=%r, **options)
 print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024)
 """
 # Each phase ends when that file is written.

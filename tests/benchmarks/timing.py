@@ -33,8 +33,8 @@ def timed(command, **options):
     return seconds, done.stdout
 
 
-def median_seconds(command, runs=9):
-    return statistics.median(timed(command)[0] for _ in range(runs))
+def median_seconds(command, runs=9, **options):
+    return statistics.median(timed(command, **options)[0] for _ in range(runs))
 
 
 def run_inside(environment, script, *arguments):
