@@ -59,8 +59,12 @@ def test_a_stage_that_hangs_is_stopped_and_shows_where(scenario, unbroken, engin
     with stuck_half_way(run) as process:
         process.terminate()
         process.communicate()
-        assert "no progress for 4 seconds" in run.run("--stall-timeout=4", expect=4).stderr
-    assert 'model.py", line 10 in generate' in (run.stage / "log.txt").read_text()
+        # On a busy machine, a short limit is reached before the model starts.
+        for seconds in (3, 10, 30):
+            assert f"no progress for {seconds} seconds" in run.run(f"--stall-timeout={seconds}", expect=4).stderr
+            if has_shown := 'model.py", line 10 in generate' in (run.stage / "log.txt").read_text():
+                break
+    assert has_shown
     assert not run.workers()
     run.run()
     run.check(unbroken, 2)
@@ -82,7 +86,7 @@ def test_the_engine_restarts(inputs, tmp_path, unbroken, engine, root):
     block = f'# /// script\n# [tool.runner]\n# image = "{geo["identity"]}"\n# ///\n'
     (tmp_path / "model.py").write_text(block + (inputs / "model.py").read_text())
     [scorer] = run.cli.json("images", "build", "scorer", "--backend=docker")
-    run.arguments.append("--model=model.py")
+    run.arguments[2] = "--model=model.py"
     with private_engine() as second:
         second.client.images.load(engine.api.get_image(geo["identity"]))
         # Only so that the plan finds a scorer: no scorer starts on this engine.
