@@ -8,6 +8,17 @@ from collections.abc import Iterable, Sequence
 UNPRINTABLE = re.compile("[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 MARKDOWN_SIGNS = re.compile(r"[\\`*_\[\]<>|&!#~$@=]|:(?=\S)|(?<=www)\.")
 
+# A login before a web address's host, or a query parameter that grants access.
+URL_CREDENTIALS = re.compile(
+    r"(?:(?<=http://)|(?<=https://))[^/\s]+@"
+    r"|(?<=[?&])[\w-]*(?:token|secret|password|signature|credential|api_?key|\bsig)=[^&#\s]+",
+    re.IGNORECASE,
+)
+
+
+def without_credentials(text: str) -> str:
+    return URL_CREDENTIALS.sub(lambda found: "" if found[0].endswith("@") else f"{found[0].split('=')[0]}=-", text)
+
 
 def number(value: float) -> str:
     return f"{value:.2f}" if abs(value) >= 10 else f"{value:.4f}" if abs(value) >= 0.01 or not value else f"{value:.3g}"

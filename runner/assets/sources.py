@@ -22,6 +22,7 @@ from runner.catalog import validated
 from runner.catalog.models import AssetSource
 from runner.contract.errors import InputError, ResourceError
 from runner.progress import Meter
+from runner.text import one_line, without_credentials
 
 HUB_ID = re.compile(r"(?P<hub>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>\w[\w./-]*))?(?::(?P<file>[^:]+))?")
 CHECKPOINT_NAMES = ("model_0.pt", "model.safetensors", "model.pt", "pytorch_model.bin", "diffusion_pytorch_model.bin")
@@ -194,7 +195,7 @@ def _git_checkout(name: str, source: AssetSource, revision: str, folder: Path) -
         done = subprocess.run(["git", "-C", folder, *arguments], capture_output=True, text=True)
         if done.returncode:
             failed, remedy = _unreachable(name, source)
-            raise ResourceError(f"{failed}: {done.stderr.strip()}", remedy)
+            raise ResourceError(f"{failed}: {without_credentials(done.stderr.strip())}", remedy)
         return done.stdout.strip()
 
     if not shutil.which("git"):
@@ -236,7 +237,7 @@ def network_errors(source: AssetSource, failed: str, remedy: str) -> Iterator[No
             "Check the name and revision. For a private repository, run `hf auth login`.",
         ) from None
     except (OSError, httpx2.HTTPError, errors.EntryNotFoundError) as error:
-        raise ResourceError(f"{failed}: {' '.join(str(error).split())[:300]}", remedy) from None
+        raise ResourceError(f"{failed}: {without_credentials(one_line(error))[:300]}", remedy) from None
 
 
 def _unreachable(name: str, source: AssetSource) -> tuple[str, str]:

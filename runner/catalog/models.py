@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, model_validator
 
 from runner.contract.stages import Extraction
+from runner.text import without_credentials
 
 
 def _stays_inside(name: str) -> str:
@@ -54,6 +55,7 @@ class AssetSource(Entry):
     def origin(self) -> str:
         """Names the source in messages and in the lock file."""
         place = f"datasets/{self.hub}" if self.dataset else self.hub or self.url or self.git or str(self.path)
+        place = without_credentials(place) if self.url or self.git else place
         return place + (f"@{self.revision}" if self.revision else "") + "".join(f":{p}" for p in self.include)
 
 
