@@ -167,7 +167,7 @@ def take(group: type[Group], given: dict[str, Any]) -> Group:
     flags = {field.name: flag_of(field.type) for field in fields(group)}
     for name, flag in flags.items():
         if (value := given.pop(name, None)) is not None:
-            values[name] = _as_typed(name, value)
+            values[name] = as_typed(name, value)
         elif flag.variable and os.environ.get(flag.variable):
             values[name] = os.environ[flag.variable]
     try:
@@ -189,7 +189,7 @@ def flag_of(annotation: Any) -> Flag:
     return flag
 
 
-def _as_typed(name: str, value: Any) -> Any:
+def as_typed(name: str, value: Any) -> Any:
     """Python callers may give lists, mappings and paths where the shell gives text."""
     if name in ("gpus", "slurm_time") and isinstance(value, int):
         return str(value)

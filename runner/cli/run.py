@@ -33,11 +33,11 @@ def choose_task(context: typer.Context, task: TaskName = "") -> None:
     app = new_app()
     defaults, lists = (manifest.defaults, sweepable(manifest)) if manifest else ({}, [])
     app.command(help=f"{summary} {SWEEPS}")(with_flags(*groups, Setup, Spreading, defaults=defaults, lists=lists)(run))
-    arguments = ["--task", task, *_respelled(context.args, manifest.aliases)] if manifest else context.args
+    arguments = ["--task", task, *respelled(context.args, manifest.aliases)] if manifest else context.args
     app(arguments, prog_name="runner run")
 
 
-def _respelled(arguments: list[str], aliases: dict[str, str]) -> Iterator[str]:
+def respelled(arguments: list[str], aliases: dict[str, str]) -> Iterator[str]:
     """Flags as another tool spells them: under the task's aliases, or with underscores."""
     for argument in arguments:
         flag = re.fullmatch(r"--(\w+)(=.*)?", argument, re.DOTALL)
