@@ -11,7 +11,7 @@ from runner.assets import Asset, Assets
 from runner.backends import choose_backend
 from runner.backends.base import CODE, Backend, Launch
 from runner.backends.code import worker_code
-from runner.backends.environments import Environment, load_environment
+from runner.backends.environments import Environment, load_environment, not_built
 from runner.backends.worker import Worker
 from runner.catalog import builtin_catalog
 from runner.catalog.models import AssetSource
@@ -81,13 +81,7 @@ class Session:
                 check_driver(self.hardware)
             if not self.backend.is_built(environment):
                 missing.append(environment)
-        unbuilt = None
-        if missing and self.setup.offline:
-            names = " ".join(environment.image or environment.name for environment in missing)
-            unbuilt = ResourceError(
-                f"Offline, and these environments are not built: {names}.",
-                f"With a network, run `runner images build {names} --backend {self.backend.name}`.",
-            )
+        unbuilt = not_built(missing, self.backend.name) if missing and self.setup.offline else None
         try:
             ready = self.assets.require(assets)
         except ResourceError as error:

@@ -28,6 +28,7 @@ class Asset:
     source: str
     # pinned: our manifest's content. locked: the lock file's. supplied: neither.
     standing: Literal["pinned", "locked", "supplied"]
+    revision: str | None = None
 
     @property
     def digest(self) -> str:
@@ -47,11 +48,15 @@ class Asset:
         return {"digest": self.digest, "source": self.source, "standing": self.standing}
 
 
+def blob_path(store: Store, sha256: str) -> Path:
+    return store.hold("assets", sha256) / "content"
+
+
 class Assets:
     def __init__(self, store: Store, known: Mapping[str, AssetSource], options: Fetching) -> None:
         self._store, self._offline = store, options.offline
         self._lock = Lock(options.lock, store)
-        self._ready: dict[str, Asset] = {}
+        self.ready: dict[str, Asset] = {}
         self.known = dict(known)
         self.supplied: dict[str, Path] = {}
         for pair in options.asset or []:
@@ -97,9 +102,9 @@ class Assets:
         missing = []
         # Local files first: a mistake there should not cost a download.
         for name in sorted(wanted, key=lambda name: not self.is_present(name)):
-            if name not in self._ready:
+            if name not in self.ready:
                 if asset := self.fetch(name):
-                    self._ready[name] = asset
+                    self.ready[name] = asset
                 else:
                     missing.append(name)
         if missing:
@@ -109,7 +114,7 @@ class Assets:
                 f"With a network, run `runner assets fetch {' '.join(map(self._public_name, missing))}` "
                 "or this command without --offline. Or pass --asset NAME=PATH.",
             )
-        return {name: self._ready[name] for name in wanted}
+        return {name: self.ready[name] for name in wanted}
 
     def fetch(self, name: str, *, rehash: bool = False, repair: bool = False) -> Asset | None:
         source = self.known[name]
@@ -136,6 +141,7 @@ class Assets:
             {file: pinned.sha256 for file, pinned in pin.files.items()},
             f"{source.hub}@{pin.revision}" if source.hub else source.origin,
             "pinned" if source.files else "locked",
+            pin.revision,
         )
 
     def _public_name(self, name: str) -> str:
@@ -143,7 +149,7 @@ class Assets:
         return name if name in builtin_catalog().assets else shlex.quote(self.known[name].origin)
 
     def _blob(self, pinned: FilePin) -> Path:
-        return self._store.hold("assets", pinned.sha256) / "content"
+        return blob_path(self._store, pinned.sha256)
 
     def _is_damaged(self, pinned: FilePin, rehash: bool) -> bool:
         blob = self._blob(pinned)

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -13,9 +14,12 @@ from runner.contract.files import write_whole
 from runner.digests import digest_json
 from runner.resources import DATA
 from runner.store import Store
+from runner.store.bundles import in_bundles
+from runner.text import without_credentials
 
 IMAGES = DATA / "images"
 SHARED_LAYER = "torch"
+REQUIREMENTS = "requirements"
 WITHOUT_TORCH = ("geo",)
 EXACTLY_AS_LOCKED = ("--no-deps", "--require-hashes")
 PINNED_LINE = re.compile(r"^([a-z0-9._-]+)==[^\\\n]*", re.MULTILINE)
@@ -38,6 +42,13 @@ class Environment:
     # Someone else's image, used as it is; with a command, it does not run our worker.
     image: str | None = None
     command: tuple[str, ...] | None = None
+    # What a user's files ask for on top, and where it is locked: nowhere yet, if that would take a network.
+    requirements: tuple[str, ...] = ()
+    requirements_lock: Path | None = None
+
+    @property
+    def is_unlocked(self) -> bool:
+        return bool(self.requirements) and self.requirements_lock is None
 
     @property
     def has_torch(self) -> bool:
@@ -83,20 +94,33 @@ def image_name(environment: Environment, base_image: str) -> str:
 def with_requirements(store: Store, base: Environment, requirements: list[str], *, offline: bool) -> Environment:
     """`base` and one more layer: the requirements, locked once so that they leave its versions alone."""
     pins = [match for layer in base.layers for match in PINNED_LINE.finditer(layer.lock)]
-    lock = store.root / "requirements" / f"{digest_json([base.lock_digest, sorted(requirements)])[:32]}.lock"
+    name = f"{digest_json([base.lock_digest, sorted(requirements)])[:32]}.lock"
+    lock = next(iter(in_bundles(store, f"{REQUIREMENTS}/{name}")), store.root / REQUIREMENTS / name)
+    extended = replace(base, requirements=tuple(requirements), requirements_lock=lock)
     if not lock.exists():
         if offline:
-            raise ResourceError(
-                f"Offline, and the model's requirements ({', '.join(requirements)}) are not installed.",
-                "Run the command once with a network.",
-            )
+            # No backend has this built, so it is reported with all else that is missing.
+            return replace(extended, layers=(*base.layers, Layer("model", "", name)), requirements_lock=None)
         folder = store.scratch()
         (folder / "wanted.in").write_text("\n".join(requirements))
         (folder / "pins.txt").write_text("\n".join(match[0] for match in pins))
         write_whole(lock, _resolve(folder, [match[1] for match in pins]))
     if not PINNED_LINE.search(text := lock.read_text()):
-        return base
-    return replace(base, layers=(*base.layers, Layer("model", _layer("generator").dockerfile, text)))
+        return extended
+    return replace(extended, layers=(*base.layers, Layer("model", _layer("generator").dockerfile, text)))
+
+
+def not_built(missing: Sequence[Environment], backend: str) -> ResourceError:
+    """What an offline command says of all the environments that it lacks."""
+    names = " ".join(dict.fromkeys(e.name for e in missing if not e.image))
+    images = ", ".join(dict.fromkeys(e.image for e in missing if e.image))
+    added = without_credentials(", ".join(dict.fromkeys(needed for e in missing for needed in e.requirements)))
+    causes = [names, images and f"the image {images}", added and f"the requirements of your files ({added})"]
+    steps = [names and f"`runner images build {names} --backend {backend}`", (images or added) and "this command once"]
+    return ResourceError(
+        f"Offline, and these environments are not built: {'; '.join(filter(None, causes))}.",
+        f"With a network, run {', then '.join(filter(None, steps))}. For a machine with none, see `runner bundle`.",
+    )
 
 
 def _resolve(folder: Path, installed: list[str]) -> str:
@@ -114,7 +138,7 @@ def _resolve(folder: Path, installed: list[str]) -> str:
     done = subprocess.run(command, cwd=folder, capture_output=True, text=True)
     if done.returncode:
         raise InputError(
-            f"The model's requirements cannot be added to the environment:\n{done.stderr.strip()}",
+            f"The model's requirements cannot be added to the environment:\n{without_credentials(done.stderr.strip())}",
             "Loosen them, or use an environment of your own: `image` in the file's [tool.runner], or --python.",
         )
     return done.stdout

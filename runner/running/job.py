@@ -256,7 +256,14 @@ class Job:
 
     @property
     def environments(self) -> list[Environment]:
-        return [*([] if self._given_images else [self.model.environment(self.session)]), self.scorer.environment]
+        generator = [] if self._given_images else [self.model.environment(self.session)]
+        return [*generator, self.scorer.environment, *([self.session.environment("geo")] if self._maps_rasters else [])]
+
+    @property
+    def _maps_rasters(self) -> bool:
+        found = self._given_reference if self.scorer.selection.needs_reference else None
+        samples = found.samples if isinstance(found, ImageSet) and (self.scoring.stretch or self.scoring.bands) else []
+        return any(sample.content and sample.content.is_tiff for sample in samples)
 
     def provide(self) -> None:
         if not self.has_samples_at_hand and not self.session.setup.offline:

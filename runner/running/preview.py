@@ -45,6 +45,9 @@ def export_samples(task: str, path: Path, **options: Any) -> int:
     if path.exists():
         raise InputError(f"{path} exists.", "Give --export-samples a new name.")
     with closing(Store()) as store:
-        samples = new_job(store, task, options, needs_model=False).samples
+        job = new_job(store, task, options, needs_model=False)
+        if job.session.setup.offline and job.source.named:
+            job.session.assets.require(name for name in job.set_asset_names if name in job.source.named.shards)
+        samples = job.samples
     write_samples(path, samples)
     return len(samples)
