@@ -45,8 +45,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "evaluators":
-        return import_module("runner.evaluators")
+    if name in ("bundle", "evaluators"):
+        return import_module(f"runner.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'runner' has no attribute {name!r}")
     return getattr(import_module(_HOMES[name]), name)

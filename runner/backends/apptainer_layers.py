@@ -16,11 +16,11 @@ WHITEOUT, OPAQUE = ".wh.", ".wh..wh..opq"
 
 
 def unpack_layer(archive: IO[bytes], folder: Path) -> None:
-    """`archive` must be seekable. Symbolic links are made last, once every folder is a real one."""
+    """Symbolic links are made last, once every folder is a real one."""
     links: dict[Path, str] = {}
     folders = {folder}
     try:
-        with tarfile.open(fileobj=archive) as layer:
+        with tarfile.open(fileobj=archive, mode="r|*", bufsize=1 << 18) as layer:
             for member in layer:
                 path = _inside(folder, member.name)
                 if (parent := path if member.isdir() else path.parent) not in folders:
@@ -34,7 +34,7 @@ def unpack_layer(archive: IO[bytes], folder: Path) -> None:
                     _link_or_copy(original, path)
                 elif member.isfile() and (content := layer.extractfile(member)):
                     with path.open("wb") as file:
-                        shutil.copyfileobj(content, file, 1 << 20)
+                        shutil.copyfileobj(content, file, 1 << 18)
                     path.chmod(member.mode & 0o755 | 0o600)
                     os.utime(path, (member.mtime, member.mtime))  # Bytecode is valid only for this time.
         for path, target in links.items():

@@ -5,6 +5,7 @@ import shutil
 import site
 import subprocess
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import BinaryIO
 
@@ -50,22 +51,28 @@ class LocalBackend(Backend):
     def is_built(self, environment: Environment) -> bool:
         if self._given(environment):
             return True
-        return (self._folder(environment) / "complete").exists() and self.python(environment).exists()
+        return (self.folder(environment) / "complete").exists() and self.python(environment).exists()
 
     def python(self, environment: Environment) -> Path:
-        return self._given(environment) or self._folder(environment) / "bin" / "python"
+        return self._given(environment) or self.folder(environment) / "bin" / "python"
 
-    def build(self, environment: Environment) -> None:
-        folder = self._folder(environment)
+    def build(self, environment: Environment, wheels: Sequence[Path] | None = None) -> None:
+        """From its locks, or with no network from the `wheels` that they come to, which lie in one folder."""
+        folder = self.folder(environment)
         with self._store.exclusive(folder.name):
             if self.is_built(environment):
                 return
-            if environment.has_torch and not any(folder.parent.glob("*/lib/*/site-packages/torch")):
+            if wheels is None and environment.has_torch and not any(folder.parent.glob("*/lib/*/site-packages/torch")):
                 require_space(folder, TORCH_BYTES, "torch")
             say(f"Building the {environment.name} environment in {folder}")
             shutil.rmtree(folder, ignore_errors=True)
-            self._uv("venv", "--quiet", "--python", sys.executable, folder)
-            for layer in environment.layers:
+            # The cache lies beside the wheels: environments share files through it, and it goes with them.
+            alone = ["--offline", "--no-config", f"--cache-dir={wheels[0].parent / 'cache'}"] if wheels else []
+            self._uv("venv", "--quiet", *alone, "--python", sys.executable, folder)
+            if wheels:
+                options = ["--quiet", "--no-index", "--no-deps", "--compile-bytecode", "--link-mode=hardlink"]
+                self._uv("pip", "install", *alone, "--python", folder, *options, *wheels)
+            for layer in environment.layers if wheels is None else ():
                 lock = folder / f"{layer.name}.txt"
                 lock.write_text(layer.lock)
                 options = [*layer.install_options, "--compile-bytecode"]
@@ -74,7 +81,7 @@ class LocalBackend(Backend):
 
     def prune(self, keep: list[Environment]) -> list[str]:
         for environment in keep:
-            self._folder(environment)
+            self.folder(environment)
         return [entry.name for entry in remove_unused(self._store, "environments/*")]
 
     def start(self, launch: Launch, request: str, log: BinaryIO) -> Process:
@@ -102,7 +109,7 @@ class LocalBackend(Backend):
             )
         return python
 
-    def _folder(self, environment: Environment) -> Path:
+    def folder(self, environment: Environment) -> Path:
         return self._store.hold("environments", f"{environment.name}-{self.identity(environment)[:16]}")
 
     def _uv(self, *arguments: str | Path) -> None:

@@ -13,6 +13,7 @@ import typer
 from runner.cli import (
     assets,
     baseline,
+    bundle,
     clock,
     collect,
     compare,
@@ -44,6 +45,7 @@ app.command("tasks")(listing.tasks)
 app.command("metrics")(listing.metrics)
 app.add_typer(assets.app, name="assets")
 app.add_typer(images.app, name="images")
+app.add_typer(bundle.app, name="bundle")
 app.command("doctor")(doctor.doctor)
 app.command("gc")(gc.gc)
 

@@ -73,6 +73,12 @@ def build(
 @app.command()
 @with_flags(Building)
 def prune(**options: Any) -> None:
-    """Remove the environments of other versions, and those built for models' requirements."""
+    """Remove the environments of other versions, and those built for models' requirements. Bundles' stay."""
+    from runner.backends.environments import Environment
+    from runner.bundle.records import installed
+
     with _opened(None, options) as (backend, environments):
-        print(f"Removed: {', '.join(backend.prune(environments)) or 'nothing'}")
+        # The store itself keeps what bundles put there.
+        images = [image for bundle in installed() for image in bundle.images] if backend.name == "docker" else []
+        removed = backend.prune([*environments, *(Environment("bundled", image=image) for image in images)])
+        print(f"Removed: {', '.join(removed) or 'nothing'}")
