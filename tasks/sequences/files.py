@@ -31,7 +31,7 @@ def text_files(folder: Path, suffix: str) -> Iterator[tuple[str, Lines]]:
 
 
 def _has(name: str, suffix: str) -> bool:
-    return name.lower().endswith(suffix) and not Path(name).name.startswith(".")
+    return name.lower().endswith(suffix) and not any(part.startswith(".") for part in Path(name).parts)
 
 
 def _open_archive(path: Path, suffix: str) -> tuple[zipfile.ZipFile, list[str]]:

@@ -172,3 +172,10 @@ def test_other_refusals():
         season_of(None)
     with pytest.raises(InputError, match=r"needs series of 90 values .* the longest has 80"):
         long_enough(read_tsf("made", numbered(made_up_tsf()))[1], 60, 10)
+
+
+def test_a_hidden_folder_in_a_zip_adds_no_trajectory(tmp_path):
+    with zipfile.ZipFile(tmp_path / "data.zip", "w") as archive:
+        for name in ("a.xyz", ".ipynb_checkpoints/a-checkpoint.xyz"):
+            archive.writestr(name, "1\n\nH 0 0 0\n")
+    assert [name for name, _ in text_files(tmp_path, ".xyz")] == ["a.xyz"]
