@@ -9,7 +9,7 @@ from runner.cli.collect import NewOutput
 from runner.cli.display import show_json, show_table
 from runner.cli.flags import AsJson, with_flags
 from runner.options import Setup
-from runner.text import number
+from runner.text import interval_text, number
 
 
 @with_flags(Setup)
@@ -44,16 +44,21 @@ def _show_report(report: dict[str, Any]) -> None:
         setting = [line["solver"], line["nfe"], line["independent_units"]]
         for name, change in line["differences"].items():
             value = line["raw_metrics"][name]
-            rows.append([*setting, name, number(value - change["value"]), number(value), *_cells(**change)])
+            rows.append(
+                [
+                    *setting,
+                    name,
+                    number(value - change["value"]),
+                    number(value),
+                    number(change["value"]),
+                    interval_text(change["ci95"]),
+                ]
+            )
         if line["reward_mean"] is not None:
-            rows.append([*setting, "reward", "-", "-", *_cells(line["reward_mean"], line["reward_ci95"])])
+            rows.append([*setting, "reward", "-", "-", number(line["reward_mean"]), interval_text(line["reward_ci95"])])
     show_table(["solver", "nfe", "units", "metric", "uniform", "candidate", "difference", "95% interval"], rows)
     if report["utility"] is None:
         print("\nThere is no utility without a calibration: pass --evidence or --calibration.")
     else:
         print(f"\nUtility {number(report['utility'])}; above 0, the candidate beats the uniform clock.")
     print(f"Results are in {report['output']}")
-
-
-def _cells(value: float, ci95: list[float] | None) -> list[str]:
-    return [number(value), " to ".join(map(number, ci95)) if ci95 else "-"]
