@@ -128,6 +128,7 @@ def test_every_example_without_a_mark_runs(page, tmp_path, scorer_assets):
             (INSTALLING.sub("", example.text), "") if example.kind == "shell" else ("runner -", example.text)
         )
         for arguments in runner_calls(command):
+            assert not {"gc", "prune"} & set(arguments), "It would empty the tester's own store: mark it."
             if arguments[0] == "compare":
                 write_compared_runs(tmp_path, arguments)
         done = subprocess.run(
