@@ -49,3 +49,15 @@ def load_clock(name_or_file: str | Path, nfe: int, solver: str = "euler") -> Clo
 
 def time_grid(name_or_file: str | Path, nfe: int, solver: str = "euler") -> list[float]:
     return load_clock(name_or_file, nfe, solver)["time_grid"]
+
+
+def names_of(grid: list[float]) -> list[str]:
+    """A protocol holds a clock's grid. These named clocks give it."""
+
+    def gives_it(name: str) -> bool:
+        try:
+            return time_grid(name, len(grid) - 1) == grid
+        except InputError:
+            return False
+
+    return list(filter(gives_it, NAMES))

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from runner.catalog import unknown
+from runner.clocks import names_of
 from runner.contract.errors import IntegrityError
 from runner.results.folder import differences
 from runner.results.record import Record, flattened
@@ -68,7 +69,7 @@ def _is_declared(change: tuple[str, Any, Any], names: Sequence[str], changes: Se
     # The rest follow from another field, which is judged itself.
     changed = {name for name, _, _ in changes}
     if field in GRIDS and isinstance(ours, list) and isinstance(theirs, list) and len(ours) != len(theirs):
-        our_names, their_names = _clock_names(ours), _clock_names(theirs)
+        our_names, their_names = names_of(ours), names_of(theirs)
         is_same_clock = bool(set(our_names) & set(their_names)) or not (our_names or their_names)
         return is_same_clock and not changed.isdisjoint({"sampler.steps", "sampler.solver"})
     if field == "sampler.solver" and None in (ours, theirs):
@@ -76,23 +77,8 @@ def _is_declared(change: tuple[str, Any, Any], names: Sequence[str], changes: Se
     return field.endswith(".subset_size") and "samples.count" in changed
 
 
-def _clock_names(grid: list[float]) -> list[str]:
-    """A protocol holds a clock's grid. These named clocks give it."""
-    from runner.clocks import time_grid
-    from runner.clocks.reference import NAMES
-    from runner.contract.errors import InputError
-
-    def gives_it(name: str) -> bool:
-        try:
-            return time_grid(name, len(grid) - 1) == grid
-        except InputError:
-            return False
-
-    return list(filter(gives_it, NAMES))
-
-
 def _shown(field: str, value: Any) -> Any:
-    return next(iter(_clock_names(value)), value) if field in GRIDS and isinstance(value, list) else value
+    return next(iter(names_of(value)), value) if field in GRIDS and isinstance(value, list) else value
 
 
 def _value_at(protocol: Any, field: str) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
+from runner.clocks import names_of
 from runner.contract.errors import InputError
 from runner.text import interval_text, number, one_line, setting_text
 
@@ -42,24 +43,32 @@ def _sets(evaluation: "Evaluation") -> str:
     counts, protocol = evaluation.counts, evaluation.protocol
     said = "a statistics file" if counts.scored is None else f"{counts.scored:,} samples"
     if sampler := protocol.get("sampler"):
-        settings = list(_sampling(sampler, protocol.get("samples", {})))
+        settings = [*_models(evaluation.subject), *_sampling(sampler, protocol.get("samples", {}))]
         said += f" of the task {evaluation.task}" + f" ({', '.join(settings)})" * bool(settings)
     if reference := protocol.get("reference"):
         if own := reference.get("generated_with"):
             origin = "the same model at " + ", ".join(f"{name} {value}" for name, value in own.items())
         else:
             origin = f"set {str(reference.get('digest'))[:DIGITS]}"
-        size = "reference statistics" if counts.reference is None else f"{counts.reference:,} reference images"
+        size = "reference data" if counts.reference is None else f"{counts.reference:,} reference images"
         said += f" against {size} ({origin})"
     return said
+
+
+def _models(subject: dict[str, Any]) -> Iterator[str]:
+    """By source where that names the content, and else by digest."""
+    for role, asset in subject.items():
+        if role != "images" and isinstance(asset, dict):
+            is_known = asset.get("standing") in ("pinned", "locked")
+            yield f"{role} {asset.get('source') if is_known else str(asset.get('digest'))[:DIGITS]}"
 
 
 def _sampling(sampler: dict[str, Any], samples: dict[str, Any]) -> Iterator[str]:
     for name in STATED_SETTINGS:
         if sampler.get(name) not in LEFT_TO_THE_MODEL and not isinstance(sampler[name], dict):
             yield f"{name} {setting_text(sampler[name])}"
-    if sampler.get("clock") or sampler.get("time_grid"):
-        yield "steps placed by a clock"
+    if isinstance(grid := sampler.get("clock") or sampler.get("time_grid"), list):
+        yield f"clock {next(iter(names_of(grid)), 'from a file')}"
     if "seed" in samples:
         yield f"seed {samples['seed']}"
     if samples.get("seeds_per_prompt", 1) > 1:

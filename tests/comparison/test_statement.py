@@ -1,6 +1,7 @@
 import pytest
 
 import runner
+from runner.clocks import time_grid
 from runner.contract.errors import InputError
 from runner.results import read_evaluation
 from tests.comparison.runs import edit, make_run
@@ -14,8 +15,8 @@ def test_the_statement_gives_value_protocol_and_doubts_in_python_and_in_the_repo
     edit(folder, "counts.reference", 5000)
     result = read_evaluation(folder)
     protocol = (
-        "on 3 samples of the task sana (steps 20, guidance 4.5, seed 0) against 5,000 reference images (set r), "
-        f"measured by runner 0.1.0 under protocol {result.protocol_hash[:12]}"
+        "on 3 samples of the task sana (model a, steps 20, guidance 4.5, seed 0) against 5,000 reference images "
+        f"(set r), measured by runner 0.1.0 under protocol {result.protocol_hash[:12]}"
     )
     assert result.statement("clip") == f"clip 30.00 (95% interval 27.52 to 32.48; clip) {protocol}."
     assert result.statement("fid") == (
@@ -25,3 +26,9 @@ def test_the_statement_gives_value_protocol_and_doubts_in_python_and_in_the_repo
     assert result.statement() in runner.write_report(folder).read_text()
     with pytest.raises(InputError, match="no kid"):
         result.statement("kid")
+
+
+def test_the_statement_names_a_clock_and_a_pinned_model(tmp_path):
+    folder = make_run(tmp_path / "run", clip=[29, 30, 31], sampler={"steps": 4, "clock": time_grid("late_p_2", 4)})
+    edit(folder, "subject.model", {"digest": "a", "source": "lab/net@1", "standing": "pinned"})
+    assert "(model lab/net@1, steps 4, guidance 4.5, clock late_p_2, seed 0)" in read_evaluation(folder).statement()
