@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from runner.clocks import names_of
 from runner.contract.errors import InputError
 from runner.text import interval_text, number, one_line, setting_text
 
@@ -68,6 +67,8 @@ def _sampling(sampler: dict[str, Any], samples: dict[str, Any]) -> Iterator[str]
         if sampler.get(name) not in LEFT_TO_THE_MODEL and not isinstance(sampler[name], dict):
             yield f"{name} {setting_text(sampler[name])}"
     if isinstance(grid := sampler.get("clock") or sampler.get("time_grid"), list):
+        from runner.clocks import names_of
+
         yield f"clock {next(iter(names_of(grid)), 'from a file')}"
     if "seed" in samples:
         yield f"seed {samples['seed']}"
