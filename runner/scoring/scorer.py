@@ -14,12 +14,11 @@ from runner.contract.samples import write_samples
 from runner.contract.stages import Decoding, PrepareSettings, ScoreOutputs, ScoreSettings, Side, extraction_piece
 from runner.execution.shards import shared_out
 from runner.scoring.rasters import prepare
-from runner.scoring.selection import STATISTICS_EXTRACTOR, Selection
+from runner.scoring.selection import STATISTICS_EXTRACTOR, Selection, check_foreign_protocol
 from runner.session import Session, mounted
 from runner.sets.matching import check_pairs
 from runner.sets.model import ImageSet, Statistics
 from runner.sets.prompts import check_prompts
-from runner.sets.statistics import check_foreign_protocol
 
 AnySet = ImageSet | Statistics
 INCEPTION_WIDTH = 2048

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from runner.catalog import builtin_catalog, is_metric_file, look_up
 from runner.catalog.models import AssetSource, ExtractorEntry, MetricEntry
-from runner.contract.errors import InputError
+from runner.contract.errors import InputError, IntegrityError
 from runner.contract.stages import Decoding, Extraction, Measure
 from runner.options import Scoring
 from runner.scoring.metric_files import read_metric_file, refuse_shared_module_names, reported_name
@@ -15,6 +15,8 @@ from runner.sets.model import ImageSet, Statistics
 
 MAX_CURVE_POINTS = 100
 STATISTICS_EXTRACTOR = "inception"
+# How clean-fid names the statistics of its own resize: DATASET_clean_SPLIT_SIZE.npz.
+CLEAN_FID_NAME = re.compile(r".+_clean_\w+_(\d+|na)(_kid)?\.npz")
 
 
 def parse_metrics(text: str | None, aliases: dict[str, str] | None = None) -> dict[str, str]:
@@ -50,6 +52,15 @@ def default_metrics(
     if has_prompts:
         names.append("clip")
     return {name: name for name in names or ["is"]}
+
+
+def check_foreign_protocol(file: Statistics, fid_protocol: str) -> None:
+    """Another tool's file has no header, but its name may show that the chosen protocol would give a wrong number."""
+    if not file.header and fid_protocol != "clean" and CLEAN_FID_NAME.fullmatch(file.path.name):
+        raise IntegrityError(
+            f"{file.path.name} is named as clean-fid's statistics, and here images are resized as in {fid_protocol}.",
+            "Pass --fid-protocol clean. If another tool made the file, take `_clean_` out of its name.",
+        )
 
 
 class Selection:

@@ -1,13 +1,12 @@
 """What a statistics file holds, read from its headers. The stage reads the numbers."""
 
 import json
-import re
 import zipfile
 from pathlib import Path
 
 import numpy as np
 
-from runner.contract.errors import InputError, IntegrityError
+from runner.contract.errors import InputError
 from runner.sets.arrays import npz_headers
 from runner.sets.model import Statistics
 from runner.store import Store
@@ -15,17 +14,6 @@ from runner.store.hashing import digest_one
 
 HEADER_KEY = "runner"
 HEADER_FIELDS = {"format", "fid_protocol", "weights", "count", "set", "decoding"}
-# How clean-fid names the statistics of its own resize: DATASET_clean_SPLIT_SIZE.npz.
-CLEAN_FID_NAME = re.compile(r".+_clean_\w+_(\d+|na)(_kid)?\.npz")
-
-
-def check_foreign_protocol(file: Statistics, fid_protocol: str) -> None:
-    """Another tool's file has no header, but its name may show that the chosen protocol would give a wrong number."""
-    if not file.header and fid_protocol != "clean" and CLEAN_FID_NAME.fullmatch(file.path.name):
-        raise IntegrityError(
-            f"{file.path.name} is named as clean-fid's statistics, and here images are resized as in {fid_protocol}.",
-            "Pass --fid-protocol clean. If another tool made the file, take `_clean_` out of its name.",
-        )
 
 
 def read_statistics(store: Store, path: Path) -> Statistics | None:
