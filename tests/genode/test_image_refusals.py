@@ -24,7 +24,7 @@ from runner.session import Session
 from tests.genode import image_study
 from tests.genode.image_study import DETECTOR, OPAQUE, SEEDS, git, signed_manifest
 
-ABSENT = object()
+ABSENT = ...  # Its text, unlike an object's, gives a test the same id in every process.
 ROW = "1-uniform"
 OTHER = digest_json("other")
 

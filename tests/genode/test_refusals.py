@@ -17,7 +17,7 @@ from runner.genode.objectives import OBJECTIVES
 from runner.options import Setup
 from tests.genode.study import forecast_study, made_up_trajectories, made_up_tsf, molecule_study
 
-ABSENT = object()
+ABSENT = ...  # Its text, unlike an object's, gives a test the same id in every process.
 FLAT = [1 / 64] * 64
 LATE = load_clock("late_p_2", 4)
 
