@@ -10,7 +10,7 @@ import pytest
 
 from tests import inside
 from tests.command import values_of
-from tests.faults.kills import break_and_finish
+from tests.faults.kills import PHASES, break_and_finish, has_begun
 from tests.faults.scenario import BATCH, SAMPLES, Scenario, wait_for
 from tests.faults.services import private_engine
 
@@ -113,22 +113,26 @@ def test_the_engine_restarts(inputs, tmp_path, unbroken, engine, root):
     assert run.outcome()["subject"]["images"] == unbroken["subject"]["images"]
 
 
-def test_a_disk_that_is_full_at_ever_later_points(inputs, tmp_path, unbroken, root):
+def test_the_disk_fills_up_in_each_phase(inputs, tmp_path, unbroken, root):
     """It holds the store and the run."""
-    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=4k", "none", tmp_path], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=50m", "none", tmp_path], check=True)
     try:
-        run, stages = Scenario(inputs, tmp_path, "local"), set()
-        for kibibytes in range(300, 20_000, 800):
-            subprocess.run(["mount", "-o", f"remount,size={kibibytes}k", tmp_path], check=True)
+        run, refusals = Scenario(inputs, tmp_path, "local"), 0
+        for phase in PHASES:
             process = run.start()
+            wait_for(has_begun(run, phase), process)
+            with pytest.raises(OSError, match="No space"), (tmp_path / "ballast").open("wb", buffering=0) as ballast:
+                while True:
+                    ballast.write(bytes(1 << 20))
             errors = process.communicate()[1]
-            if process.returncode == 0:
-                break
-            assert process.returncode == 4 and "Traceback" not in errors, errors
-            assert any(cause in errors for cause in ("disk is full", "No space left", "is needed for")), errors
-            stages.add(tuple(sorted(path.name for path in run.output.glob("stages/*"))))
-        assert len(stages) >= 3
-        run.check(unbroken, 4)
+            (tmp_path / "ballast").unlink()
+            if process.returncode:
+                assert process.returncode == 4 and "Traceback" not in errors, errors
+                assert any(cause in errors for cause in ("disk is full", "No space left", "is needed for")), errors
+                refusals += 1
+        assert refusals >= 4
+        run.run()
+        run.check(unbroken, 2)
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
