@@ -13,7 +13,7 @@ from urllib.parse import unquote, urlsplit
 class Hub:
     def __init__(self):
         self.commits, self.heads, self.downloads, self.url = {}, {}, [], ""
-        self.tampered, self.large_files = False, {}
+        self.tampered, self.cuts_off, self.large_files = False, False, {}
 
     def publish(self, repository, files):
         commit = hashlib.sha1(repr(sorted(files.items())).encode()).hexdigest()
@@ -78,6 +78,7 @@ def serving():
             for name, value in (headers | {"Content-Length": len(body)}).items():
                 self.send_header(name, str(value))
             self.end_headers()
+            body = body[: len(body) // 2] if hub.cuts_off and "/resolve/" in self.path else body
             self.wfile.write(b"" if self.command == "HEAD" else body)
 
         do_HEAD, do_PUT = do_GET, do_POST

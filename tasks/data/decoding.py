@@ -1,6 +1,7 @@
 """From a sample's bytes to 8-bit RGB, as a viewer would show it."""
 
 import io
+import os
 import zlib
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from runner.contract.errors import IntegrityError
+from runner.contract.errors import IntegrityError, ResourceError
 from runner.contract.samples import MAX_IMAGE_BYTES, Content
 from runner.contract.stages import Decoding
 from runner.digests import digest_bytes
@@ -28,6 +29,12 @@ Image.MAX_IMAGE_PIXELS = None  # deep.check_size applies our own limit.
 def read_bytes(content: Content) -> bytes:
     if content.error:
         raise ValueError(content.error)
+    if not os.path.exists(content.file):  # noqa: PTH110
+        raise ResourceError(
+            "the stage cannot see its file.",
+            "If it has not been removed, the engine does not share this path: in a CI container, mount it at the "
+            "same place, or pass --backend local.",
+        )
     with open(content.file, "rb") as file:  # noqa: PTH123
         if content.size is None and file.seek(0, io.SEEK_END) > MAX_IMAGE_BYTES:
             raise ValueError(f"the file is larger than {MAX_IMAGE_BYTES >> 30} GB")
