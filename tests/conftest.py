@@ -79,3 +79,15 @@ def hub(cli):  # noqa: F811
 def interruptible_children():
     """A shell starts background jobs with Ctrl-C ignored, and children would inherit that."""
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    """Under `-n`: a file's tests stay together, since they share costly fixtures, and each process takes one core."""
+    if config.getoption("dist", "no") == "load":
+        config.option.dist, config.option.loadscopereorder = "loadfile", False
+        os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_modifyitems(items):
+    """The longest file starts first."""
+    items.sort(key=lambda item: item.path.name != "test_environments.py")

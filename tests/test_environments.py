@@ -6,7 +6,5 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("name", ["generator", "geo", "scorer"])
-def test_the_suite_inside_the_environment_passes(name, capsys):
-    with capsys.disabled():
-        print(f"\nInside the {name} environment:")
-        assert pytest_inside(name, "-q").returncode == 0
+def test_the_suite_inside_the_environment_passes(name):
+    assert pytest_inside(name, "-q").returncode == 0

@@ -12,7 +12,7 @@ from tests.faults.scenario import wait_for
 from tests.faults.services import slurm_cluster
 from tests.faults.test_faults import stuck_half_way
 
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("slurm")]
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
