@@ -1,6 +1,7 @@
 """Files that commit 6a9d1ba wrote, in format 1: a run of `demo`, its baseline, a lock, and a statistics header."""
 
 import json
+import re
 import shutil
 
 import numpy as np
@@ -15,7 +16,7 @@ RELEASED = ROOT / "tests" / "released"
 
 def test_a_result_and_its_baseline_compare_and_render(cli):
     table = cli("compare", RELEASED / "baseline.json", RELEASED / "run", "--fail-if-worse=ssim").stdout
-    assert table.count("0.9543") == 2
+    assert re.search(r"ssim +higher +0.9543 +0.9543 ", table)
     cli("report", RELEASED / "run", "--output=report.html")
     assert (cli.folder / "report.html").read_text().count("data:image/png") == 3
 
