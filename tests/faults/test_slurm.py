@@ -4,10 +4,16 @@ import os
 import re
 import shutil
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
+from runner.contract.messages import Request
+from runner.options import Setup, Spreading, take
+from runner.session import Session
+from runner.store import Store
+from tests.command import ROOT
 from tests.faults.scenario import wait_for
 from tests.faults.services import slurm_cluster
 from tests.faults.test_faults import stuck_half_way
@@ -76,6 +82,19 @@ def test_a_job_that_fails_or_is_cancelled_names_its_log_and_a_killed_submitters_
         assert len([w for w in run.workers() if "output/shard-1/request.json" in w.cmdline()]) == 1
     assert process.wait() == 0, process.communicate()
     run.check(unbroken, 3)
+
+
+def test_jobs_run_their_stages_under_apptainer(cluster, apptainer, tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_CONF", cluster["SLURM_CONF"])
+    spreading = Spreading(executor="slurm", shards=2, slurm_option=["cpus-per-task=1"])
+    with closing(Store()) as store:
+        session = Session(store, take(Setup, {"backend": "apptainer"}), spreading=spreading)
+        session.provide([], [environment := session.environment("geo")])
+        requests = {shard: {shard: Request(entry="probe", settings={"text": shard})} for shard in session.shards(2)}
+        answers = session.execute(environment, tmp_path, {}, requests, {"probe.py": ROOT / "tests/probe.py"})
+    for shard in ("shard-1", "shard-2"):
+        seen = answers[shard].result.outputs
+        assert seen["requests"] == [shard] and "APPTAINER_CONTAINER" in seen["variables"]
 
 
 @pytest.mark.parametrize(

@@ -174,6 +174,17 @@ def test_run_on_xyz_files(models, waters, cli):
     assert len(result["metrics"]) == 5 and all(metric["ci95"] for metric in result["metrics"].values())
 
 
+def test_shards_of_a_sequence_task_give_one_processs_rows(models, waters, cli):
+    (cli.folder / "water.xyz").write_text(xyz_text(waters[80]))
+    command = ["run", "--task=molecule_3d_set2", "--model", models / "molecule.pt", "--data=water.xyz", "--stride=3"]
+    for shards in (1, 2):
+        cli(*command, "--rollout-steps=2", "--batch-size=2", f"--shards={shards}", f"--output={shards}")
+    assert rows_of(cli.folder / "1") == rows_of(cli.folder / "2")
+    results = (cli.folder / "2").glob("stages/generate/shard-*/result.json")
+    shares = [len(json.loads(result.read_text())["outputs"]["samples"]) for result in results]
+    assert sum(shares) == len(rows_of(cli.folder / "1")) > max(shares)
+
+
 def test_demo_takes_a_clock_and_its_reference_does_not(cli):
     command = ["run", "--task", "demo", "--samples", 2, "--steps", 3, "--reference-steps", 3, "--metrics", "ssim"]
     stock, clocked = cli.json(*command, "--output", "a"), cli.json(*command, "--output", "b", "--clock", "late_p_2")
