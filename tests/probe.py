@@ -49,6 +49,7 @@ def run(stage):
                 "cache": attempt(lambda: Path("cache/new").write_text("")),
                 "root": attempt(lambda: Path("/new").write_text("")),
                 "host": [path for path in settings["paths"] if Path(path).exists()],
+                "processes": len(list(Path("/proc").glob("[0-9]*"))),
                 "capabilities": [s for s in Path("/proc/self/status").read_text().splitlines() if "CapEff" in s],
                 "shared_memory": os.statvfs("/dev/shm").f_blocks * os.statvfs("/dev/shm").f_frsize,
                 "scratch": os.statvfs("/tmp").f_blocks * os.statvfs("/tmp").f_frsize,

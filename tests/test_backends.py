@@ -188,7 +188,7 @@ def test_a_container_has_no_network_and_can_change_nothing(container, engine, tm
     assert "eth0" not in seen["interfaces"]
     assert seen["connect"] == "Connection refused"
     assert {seen[place] for place in ("asset", "code", "cache", "root")} == {"Read-only file system"}
-    assert seen["host"] == []
+    assert seen["host"] == [] and seen["processes"] <= 2
     assert seen["capabilities"] == ["CapEff:\t0000000000000000"]
     assert min(seen["shared_memory"], seen["scratch"]) > 1 << 30
     assert (tmp_path / "blobs/1").read_text() == "blobs/1"

@@ -79,23 +79,21 @@ class ApptainerBackend(Backend):
         return self._sandboxes.prune(image_name(environment, self._options.base_image) for environment in keep)
 
     def start(self, launch: Launch, request: str, log: BinaryIO) -> Process:
+        if self._image(launch.environment) is None:
+            raise ResourceError(
+                f"The {launch.environment.name} image is not in {self._store.root} on this machine.",
+                "Put RUNNER_HOME on a file system that every node sees.",
+            )
         child = Child()
         (child.scratch / "tmp").mkdir()
-        try:
-            command, variables = self.invocation(launch, request, child.scratch / "tmp")
-        except BaseException:
-            shutil.rmtree(child.scratch)
-            raise
+        command, variables = self.invocation(launch, request, child.scratch / "tmp")
         child.start(command, child.scratch, variables | {"APPTAINER_CONFIGDIR": str(child.scratch)}, log)
         return child
 
     def invocation(self, launch: Launch, request: str, scratch: Path) -> tuple[list[str], dict[str, str]]:
         """Apptainer's command line and variables."""
-        if (image := self._image(launch.environment)) is None:
-            raise ResourceError(
-                f"The {launch.environment.name} image is not in {self._store.root} on this machine.",
-                "Put RUNNER_HOME on a file system that every node sees.",
-            )
+        image = self._image(launch.environment)
+        assert image
         inside = self._sandboxes.variables(image) | {n: os.environ[n] for n in INHERITED if n in os.environ}
         inside |= stage_variables(launch, WORKING_FOLDER, "/tmp") | {"CUDA_VISIBLE_DEVICES": launch.hardware.uuid or ""}
         command = [self._program, "--quiet", "--nocolor", "exec", *ISOLATION, f"--home={inside.pop('HOME')}"]

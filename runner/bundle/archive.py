@@ -27,8 +27,8 @@ FORMAT, INDEX, BOOTSTRAP, SEAL = "format", "index.json", "bootstrap.zip", "seal"
 SIGNATURE = b"runner bundle 1\n"
 END = bytes(2 * tarfile.BLOCKSIZE)
 BLOCK_BYTES = 1 << 20
-# These keep reading a bundle under 500 MB of memory.
-MAX_MEMBERS = 250_000
+# These keep making and reading a bundle under 500 MB of memory.
+MAX_MEMBERS = 150_000
 MAX_INDEX_BYTES = 64 * 10**6
 
 
@@ -118,13 +118,13 @@ class Reader:
 
     def __init__(self, file: BinaryIO, path: Path) -> None:
         self._file, self.path, self.size = file, path, os.fstat(file.fileno()).st_size
-        self._whole, self._member = Hasher(), Hasher()
-        self.members: list[str] = []
+        self._whole = Hasher()
+        self._data: list[Extent] = []
         self.extents: dict[str, Extent] = {}
         self._check_signature()
         with Meter("B") as self._meter:
             name, size = self._header()
-            while name == f"data/{len(self.members)}" and len(self.members) < MAX_MEMBERS:
+            while name == f"data/{len(self._data)}" and len(self._data) < MAX_MEMBERS:
                 self._read_data(size)
                 name, size = self._header()
             self.index = self._read_small(INDEX, name, size)
@@ -136,6 +136,12 @@ class Reader:
             raise self.damaged("there are bytes after its end")
         self.digest = self._whole.digest()
 
+    def name_data(self, digests: list[str]) -> None:
+        """The seal covers these already, so each is compared with its member only when that is opened."""
+        if len(digests) != len(self._data):
+            raise self.damaged("its members are not those that its index lists")
+        self.extents = dict(zip(digests, self._data, strict=True))
+
     @contextmanager
     def open(self, digest: str, count: Callable[[int], None]) -> Iterator[IO[bytes]]:
         """A data member, checked once more as it is read: a file or a medium can change after verifying."""
@@ -144,7 +150,7 @@ class Reader:
         while raw.read(BLOCK_BYTES):
             pass
         if raw.hasher.digest() != digest:
-            raise self.damaged("it changed after it was verified")
+            raise self.damaged("a member is not what its index says, or changed after it was verified")
 
     def damaged(self, how: str) -> IntegrityError:
         return IntegrityError(f"The bundle {self.path} is damaged: {how}.", "Copy it again, or create it again.")
@@ -181,12 +187,10 @@ class Reader:
         extent = Extent(self._file.tell(), size)
         if extent.offset + size > self.size:
             raise self.damaged("it is cut short")
-        self._member.restart()
-        for done in range(0, size, BLOCK_BYTES):
-            self._member.update(self._take(min(BLOCK_BYTES, size - done)))
-        self._take(-size % tarfile.BLOCKSIZE)
-        self.members.append(digest := self._member.digest())
-        self.extents.setdefault(digest, extent)
+        padded = size + -size % tarfile.BLOCKSIZE
+        for done in range(0, padded, BLOCK_BYTES):
+            self._take(min(BLOCK_BYTES, padded - done))
+        self._data.append(extent)
 
     def _read_small(self, expected: str, name: str, size: int) -> bytes:
         if name != expected or size > MAX_INDEX_BYTES:

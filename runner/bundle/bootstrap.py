@@ -1,6 +1,6 @@
 """Set up the runner that this bundle holds, and install the bundle with it.
 
-This is what `python3 BUNDLE` runs. It needs neither pip nor venv, and an old Python gets as far as being told so.
+This is what `python3 BUNDLE` runs. It needs neither pip nor venv, and tells a Python from 3.8 on which one it needs.
 """
 
 import argparse
@@ -32,6 +32,8 @@ def checked_digest(bundle: Path, required: "str | None") -> str:
     with bundle.open("rb") as file:
         for done in range(0, left, 1 << 20):
             digest.update(file.read(min(1 << 20, left - done)))
+            if sys.stderr.isatty():
+                print(f"{100 * done // left}%", end="\r", file=sys.stderr)
         ending = file.read()
     if ending[512:576] != digest.hexdigest().encode():
         fail(3, f"The bundle {bundle} is damaged.", "Copy it again, or create it again.")

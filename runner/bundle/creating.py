@@ -126,6 +126,7 @@ class _Packer:
                 if self._add_file(blob) != digest:
                     raise IntegrityError(f"{blob} changed after it was verified.", "Run `runner assets verify`.")
             wheel_digests = {name: self._add_file(wheel) for name, wheel in wheels.items()}
+            meter.close()  # The wait for the engine would spoil the rate.
             images = self._shipment.save(self._add_image_part) if self._shipment else []
             file.flush()
             layers = {layer for image in images for layer in image.layers}

@@ -10,6 +10,8 @@ from runner.text import URL_CREDENTIALS
 HUB_TOKEN = re.compile(rb"hf_[A-Za-z]{34}(?![A-Za-z])")
 # Larger files are weights and archives, in which a token would not show as text.
 MAX_SEARCHED_BYTES = 16 << 20
+# Anything shorter, such as the login `git@`, also occurs by chance.
+MIN_SECRET = 8
 
 
 class Credentials:
@@ -19,7 +21,7 @@ class Credentials:
         from huggingface_hub import get_token
 
         in_urls = [found[0] for text in (*os.environ.values(), *texts) for found in URL_CREDENTIALS.finditer(text)]
-        self._secrets = {os.fsencode(secret) for secret in (get_token(), *in_urls) if secret}
+        self._secrets = {os.fsencode(secret) for secret in (get_token() or "", *in_urls) if len(secret) >= MIN_SECRET}
 
     def refuse_in(self, content: bytes, what: str) -> None:
         if HUB_TOKEN.search(content) or any(secret in content for secret in self._secrets):

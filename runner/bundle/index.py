@@ -14,6 +14,7 @@ from runner.catalog.models import Name
 BackendName = Literal["docker", "local", "apptainer"]
 # In a command, it stands for the folder of the installed files. No argument can hold it otherwise.
 FILES_FOLDER = "\0"
+UNSTATED = "not stated"
 
 
 def _plain_path(path: str) -> str:

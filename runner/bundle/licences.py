@@ -7,7 +7,7 @@ from contextlib import suppress
 from email.parser import HeaderParser
 from pathlib import Path, PurePosixPath
 
-from runner.bundle.index import Item
+from runner.bundle.index import UNSTATED, Item
 from runner.text import one_line, shortened
 
 
@@ -40,4 +40,4 @@ def _item(metadata: bytes, size: int | None) -> Item:
     stated = one_line(fields.get("License", ""))
     licence = fields.get("License-Expression") or (stated if len(stated) <= 60 else "") or ", ".join(classes) or stated
     name = f"{fields['Name']} {fields['Version']}"
-    return Item(kind="package", name=name, bytes=size, licence=shortened(licence, 120) or "not stated")
+    return Item(kind="package", name=name, bytes=size, licence=shortened(licence, 120) or UNSTATED)

@@ -12,7 +12,7 @@ from runner.assets import Asset, Assets
 from runner.assets.lock import Pin
 from runner.assets.selection import local_files
 from runner.backends.environments import Environment
-from runner.bundle.index import Item
+from runner.bundle.index import UNSTATED, Item
 from runner.bundle.user_files import UserFiles
 from runner.catalog import builtin_catalog, is_metric_file, load_task, parse_toml, task_names
 from runner.catalog.models import FilePin, Task
@@ -105,7 +105,9 @@ class Needs:
     def _add_asset(self, assets: Assets, asset: Asset) -> None:
         source = assets.known[asset.name]
         if path := assets.local_path(asset.name):
-            self.files.add_some(path, list(local_files(asset.name, path, source)), source.licence)
+            is_replaced = asset.name in assets.supplied and asset.standing == "supplied"
+            licence = UNSTATED if is_replaced else source.licence
+            self.files.add_some(path, list(local_files(asset.name, path, source)), licence)
             pin = assets.pin(asset.name) if asset.standing == "locked" else None
         else:
             self.blobs |= {asset.digests[file]: real for file, real in asset.files.items()}

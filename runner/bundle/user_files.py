@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from runner.assets.selection import visible_files
-from runner.bundle.index import FILES_FOLDER, Item
+from runner.bundle.index import FILES_FOLDER, UNSTATED, Item
 from runner.contract.errors import InputError
 
 
@@ -17,7 +17,7 @@ class UserFiles:
     def add_whole(self, path: Path) -> str:
         """A file, or a folder without its hidden files. Returns its `word`."""
         names = [name for name in visible_files(path) if (path / name).is_file()] if path.is_dir() else [path.name]
-        self.add_some(path, names, "not stated")
+        self.add_some(path, names, UNSTATED)
         return self.word(path)
 
     def add_some(self, path: Path, names: list[str], licence: str) -> None:

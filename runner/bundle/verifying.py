@@ -56,6 +56,5 @@ def verified(file: str | Path, sha256: str | None) -> Iterator[tuple[Reader, Ind
             index = Index.model_validate_json(reader.index)
         except ValidationError as error:
             raise reader.damaged(f"its index is wrong. {shortened(invalid(error), 500)}") from None
-        if index.members != reader.members:
-            raise reader.damaged("its members are not those that its index lists")
+        reader.name_data(index.members)
         yield reader, index

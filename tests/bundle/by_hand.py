@@ -42,7 +42,8 @@ def link(name, target, kind=tarfile.SYMTYPE):
 def image(name, *layers, diff_ids=None):
     """Its entry in an index, and its parts."""
     root = {"type": "layers", "diff_ids": diff_ids or [f"sha256:{sha256(part)}" for part in layers]}
-    config = json.dumps({"architecture": "amd64", "os": "linux", "config": {}, "rootfs": root}).encode()
+    settings = {"Labels": {"runner.layer": "model"}}
+    config = json.dumps({"architecture": "amd64", "os": "linux", "config": settings, "rootfs": root}).encode()
     entry = {"name": name, "identity": name, "config": sha256(config), "layers": list(map(sha256, layers))}
     return entry, [config, *layers]
 

@@ -18,7 +18,8 @@ def measured(label, command, file, **options):
         seconds, process.returncode = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
         assert process.returncode == 0, command
         size, peak = file.stat().st_size, usage.ru_maxrss * 1024
-        print(f"{label}: {size / 1e9:.2f} GB in {seconds:.1f} s, {size / 1e6 / seconds:.0f} MB/s, {peak / 1e6:.0f} MB")
+        print(f"{label}: {size / 1e9:.2f} GB in {seconds:.1f} s ({size / 1e6 / seconds:.0f} MB/s),", end=" ")
+        print(f"{usage.ru_utime + usage.ru_stime:.1f} s of CPU, {peak / 1e6:.0f} MB of memory", flush=True)
         output.seek(0)
         return output.read(), peak
 

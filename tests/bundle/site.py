@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import docker
+import pytest
 
 from runner.bundle.target import this_python
 from tests.ordinary_user import as_ordinary_user
@@ -47,6 +48,8 @@ class Site:
 
     @contextmanager
     def engine(self):
+        if os.getuid() or not shutil.which("dockerd"):
+            pytest.skip("a second engine needs root and dockerd")
         place = Path(tempfile.mkdtemp(prefix="site.", dir="/tmp"))  # Short, because socket paths are limited.
         self.variables["DOCKER_HOST"] = address = f"unix://{place}/sock"
         options = [f"--host={address}", f"--data-root={place}/data", f"--exec-root={place}/exec"]

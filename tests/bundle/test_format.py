@@ -42,7 +42,8 @@ def test_what_is_written_is_read_back_and_is_a_plain_tar_file(tmp_path, contents
     assert (digest, digests) == (sha256(path.read_bytes()), list(map(sha256, contents)))
     with path.open("rb") as file, tarfile.open(path) as plain:
         reader = archive.Reader(file, path)
-        assert (reader.digest, reader.members, reader.index) == (digest, digests, b"index")
+        assert (reader.digest, reader.index) == (digest, b"index")
+        reader.name_data(digests)
         for number, content in enumerate(contents):
             with reader.open(digests[number], lambda _: None) as opened:
                 assert opened.read() == plain.extractfile(f"data/{number}").read() == content
@@ -121,6 +122,13 @@ def test_a_member_that_is_not_ours_is_refused_although_the_seal_holds(refusal, s
 )
 def test_an_index_that_leaves_the_store_is_refused(refusal, index):
     assert "index is wrong" in refusal(by_hand.bundle([b"x"], **index))
+
+
+def test_content_cannot_enter_the_store_under_another_digest(home, tmp_path):
+    (tmp_path / "file").write_bytes(by_hand.bundle([b"x"], members=[sha256(b"y")], assets=[sha256(b"y")]))
+    with pytest.raises(IntegrityError, match="not what its index says"):
+        runner.bundle.install(tmp_path / "file")
+    assert by_hand.contents_of(home) == {}
 
 
 def test_another_platform_python_or_format_is_refused_by_name(refusal, tmp_path):

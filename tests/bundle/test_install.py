@@ -19,6 +19,7 @@ from runner.bundle import installing
 from runner.contract.errors import IntegrityError, ResourceError
 from tests.bundle import by_hand
 from tests.bundle.by_hand import contents_of, layer, link, member, sha256
+from tests.bundle.site import Site
 
 WEIGHTS, PROMPTS = b"w" * 3_000_000, b"a cat"
 WHEEL_NAME, WHEEL = by_hand.wheel("labpack")
@@ -147,6 +148,15 @@ def test_gc_and_prune_spare_a_bundle_until_it_is_removed(backend, cli, home, tmp
     cli("bundle", "remove", done.sha256[:6])
     cli("gc", "--max-size=0")
     assert not [name for name, content in contents_of(home).items() if content]
+
+
+def test_prune_spares_a_bundles_images_until_it_is_removed(cli, home, tmp_path, monkeypatch):
+    with (site := Site(tmp_path / "site")).engine():
+        monkeypatch.setenv("DOCKER_HOST", site.variables["DOCKER_HOST"])
+        done = runner.bundle.install(write(tmp_path / "lab.bundle", "docker", name="runner-model:1"))
+        assert "nothing" in cli("images", "prune", "--backend=docker").stdout
+        runner.bundle.remove(done.sha256)
+        assert "runner-model:1" in cli("images", "prune", "--backend=docker").stdout
 
 
 def stacked(folder, *layers):

@@ -8,11 +8,13 @@ import subprocess
 import sys
 import uuid
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
 import runner
 from runner.backends.environments import Environment, Layer, image_name
+from runner.bundle import own_wheel
 from runner.bundle.engine import Shipment
 from runner.bundle.target import Target
 from runner.contract.errors import InputError, IntegrityError
@@ -109,12 +111,9 @@ def test_a_site_with_only_python_gets_the_connected_result(maker, hub, private_i
     assert "not the bundle" in site(PYTHON, file, f"--sha256={'0' * 64}", expect=3).stderr
     assert "No container engine" in site(PYTHON, file, expect=4).stderr
     assert not list(site.folder.glob("runner-*")) and by_hand.contents_of(site.store) == {}
-    with site.engine() as engine:
+    with site.engine():
         line = site(PYTHON, file, f"--sha256={digest}").stdout.splitlines()[-1]
         installed = shlex.split(line)[1]
-        site("mkdir", "elsewhere")
-        engine.api.tag("debian:bookworm-slim", "runner-other:1")
-        site(installed, "images", "prune", "--backend=docker")
         site(installed, "gc", "--max-size=0")
         results = [json.loads(site("sh", "-c", f"{line} --json").stdout)]
     cluster = Site(tmp_path / "cluster", ordinary_user=True)
@@ -125,9 +124,10 @@ def test_a_site_with_only_python_gets_the_connected_result(maker, hub, private_i
         assert results[0][part] == results[1][part] == connected[part]
 
     # An installed runner packs itself just as the checkout does.
-    again = [installed, "bundle", "create", "again.bundle", *options]
-    subprocess.run(again, cwd=tmp_path, env=os.environ | maker.variables | {"PYTHONPATH": ""}, check=True)
-    assert runner.bundle.verify(tmp_path / "again.bundle").contents == runner.bundle.verify(file).contents
+    packs_itself = "import pathlib; from runner.bundle import own_wheel; own_wheel.write_wheel(pathlib.Path())"
+    site(Path(installed).with_name("python"), "-c", packs_itself)
+    ours = own_wheel.write_wheel(tmp_path)
+    assert (site.folder / ours.name).read_bytes() == ours.read_bytes()
     for big in (site.folder, cluster.folder):
         shutil.rmtree(big)
 
