@@ -20,7 +20,7 @@ test *options:
 
 # The tests that need no torch, engine or weights.
 quick *options:
-    pytest -m "not slow" {{options}}
+    pytest -n 2 -m "not slow" {{options}}
 
 # Style, types and import rules.
 lint:
