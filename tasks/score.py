@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from runner.contract.errors import InputError
 from runner.contract.files import atomic
 from runner.contract.stages import STATISTICS_NAME, Measure, Measured, ScoreOutputs, ScoreSettings, Side
+from runner.digests import digest_bytes, digest_json
 from tasks.device import open_device
 from tasks.extraction.batching import PRECISIONS
 from tasks.extraction.one_pass import OnePass
@@ -51,6 +52,7 @@ class Scores:
         self._rows = {(n, side): extraction.rows(n, side) for n in settings.extractors for side in self._samples}
         self._repeats = np.array([sample.repeat for sample in self._samples["generated"]], np.intp)
         self._references: dict[str, Features] = {}
+        self._memos: dict[str, dict[Any, Any]] = defaultdict(dict)
 
     def measure_all(self, outputs: ScoreOutputs) -> None:
         everything = np.arange(len(self._samples["generated"]))
@@ -140,10 +142,17 @@ class Scores:
         if min(map(len, parts)) < metric.minimum and "generated" not in self._settings.statistics:
             return None
         spec = self._settings.extractors[metric.extractors[0]]
+        family = (metric.entry, metric.extractors)
+        siblings = [
+            other.options for other in self._settings.metrics.values() if (other.entry, other.extractors) == family
+        ]
         results = []
         for part in parts:
             generated = [self._features(name, "generated", part) for name in metric.extractors]
-            evidence = Evidence(generated, reference, metric.options, detailed, self._stage, spec.assets)
+            memo = self._memos[digest_json([family, category, first, digest_bytes(part.tobytes())])]
+            evidence = Evidence(
+                generated, reference, metric.options, detailed, self._stage, spec.assets, siblings, memo
+            )
             results.append(import_module(metric.entry).measure(evidence))
         return _averaged(results, parts, len(self._repeats) if detailed else None)
 

@@ -8,7 +8,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from runner.contract.samples import MAX_IMAGE_BYTES, Content
 from runner.sets.names import is_hidden, is_image
@@ -31,7 +31,7 @@ class Member:
 
 
 def _tidy(name: str) -> str | None:
-    parts = PurePosixPath(name.replace("\\", "/").lstrip("/")).parts
+    parts = [part for part in name.replace("\\", "/").split("/") if part not in ("", ".")]
     return None if any(map(is_hidden, parts)) else "/".join(parts)
 
 

@@ -66,11 +66,11 @@ def _last_use(entry: Path) -> float:
 
 def _files(entry: Path) -> dict[int, int]:
     """Size by inode. Files that a live process removes meanwhile are left out."""
-    inside = (Path(folder, name) for folder, _, names in os.walk(entry) for name in names)
+    inside = (f"{folder}/{name}" for folder, _, names in os.walk(entry) for name in names)
     sizes = {}
     for path in inside if entry.is_dir() else [entry]:
         try:
-            status = path.lstat()
+            status = os.lstat(path)
         except FileNotFoundError:
             continue
         sizes[status.st_ino] = status.st_size

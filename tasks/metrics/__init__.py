@@ -1,7 +1,7 @@
 """Metrics. A module has an extractor (`load`), arithmetic (`measure(evidence)`), or both."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -102,3 +102,6 @@ class Evidence:
     detailed: bool
     stage: Stage
     assets: dict[str, str]
+    # The requested metrics that have this module and these extractors: their options, and their notes on these rows.
+    siblings: list[dict[str, Any]] = field(default_factory=list)
+    memo: dict[Any, Any] = field(default_factory=dict)

@@ -54,14 +54,20 @@ def block_estimate(first: Tensor, second: Tensor) -> float:
 
 def mmd(first: Tensor, second: Tensor, first_members: Tensor, second_members: Tensor) -> Tensor:
     """One estimate for each column of the 0/1 matrices that say which rows take part."""
-
-    def within(rows: Tensor, members: Tensor) -> Tensor:
-        sums = _kernel_times(rows, rows, members) - _kernel_diagonal(rows)[:, None] * members
-        return (members * sums).sum(0) / (members.sum(0) * (members.sum(0) - 1))
-
     across = (first_members * _kernel_times(first, second, second_members)).sum(0)
     pairs = first_members.sum(0) * second_members.sum(0)
-    return within(first, first_members) + within(second, second_members) - 2 * across / pairs
+    return _within(first, first_members) + _within(second, second_members) - 2 * across / pairs
+
+
+def _within(rows: Tensor, members: Tensor) -> Tensor:
+    """The mean kernel of two different members. It is symmetric, so only strips above the diagonal are computed."""
+    height = min(max(len(rows) // 8, 128), BLOCK_ROWS) if rows.device.type == "cpu" else BLOCK_ROWS
+    total = torch.zeros_like(members[0])
+    for start in range(0, len(rows), height):
+        strip = _kernel(rows[start : start + height], rows[start:])
+        strip[:, :height].triu_(1)
+        total += (members[start : start + height] * (strip @ members[start:])).sum(0)
+    return 2 * total / (members.sum(0) * (members.sum(0) - 1))
 
 
 def influence(first: Tensor, second: Tensor) -> Tensor:
@@ -79,8 +85,11 @@ def influence(first: Tensor, second: Tensor) -> Tensor:
 
 def _kernel_times(rows: Tensor, columns: Tensor, weights: Tensor) -> Tensor:
     """K(rows, columns) @ weights, without ever holding K whole."""
-    width = rows.shape[1]
-    return torch.cat([(b @ columns.T).double().div_(width).add_(1).pow_(3) @ weights for b in rows.split(BLOCK_ROWS)])
+    return torch.cat([_kernel(block, columns) @ weights for block in rows.split(BLOCK_ROWS)])
+
+
+def _kernel(rows: Tensor, columns: Tensor) -> Tensor:
+    return (rows @ columns.T).double().div_(rows.shape[1]).add_(1).pow_(3)
 
 
 def _kernel_diagonal(rows: Tensor) -> Tensor:

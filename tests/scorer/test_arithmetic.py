@@ -102,3 +102,16 @@ def test_ssim_gives_the_published_value_and_agrees_with_torchmetrics():
     faint = [0.5 + image[:, :, :27] / 50 for image in pair]
     expected = structural_similarity_index_measure(*faint, data_range=1.0).item()
     assert ssim(*(image.float() for image in faint)).item() == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize("sizes", [(4, 5), (129, 257), (700, 386)])
+def test_strips_give_what_whole_matrices_give(sizes):
+    first, second = (torch.randn(size, 6, generator=torch.Generator().manual_seed(size)) for size in sizes)
+    across = torch.cdist(first.double(), second.double())
+    radii = [torch.cdist(rows.double(), rows.double()).kthvalue(4).values for rows in (first, second)]
+    shares = precision_recall.coverage(first, second, 3, {"generated", "reference"}, Mock())
+    assert shares["generated"] == (across <= radii[1]).any(1).double().mean()
+    assert shares["reference"] == (across <= radii[0][:, None]).any(0).double().mean()
+    kernels = [(a.double() @ b.double().T / 6 + 1) ** 3 for a, b in ((first, first), (second, second), (first, second))]
+    within = sum((k.sum() - k.trace()) / (len(k) * (len(k) - 1)) for k in kernels[:2])
+    assert kid.block_estimate(first, second) == pytest.approx((within - 2 * kernels[2].mean()).item(), abs=1e-13)

@@ -19,7 +19,7 @@ from tasks.extraction.tables import Table
 from tasks.metrics.clip import ClipImage
 from tasks.stage import Cache
 from tests.pictures import picture, picture_folder
-from tests.scorer.scoring import assets_in, listed, run_score
+from tests.scorer.scoring import TABLES, assets_in, entry, listed, run_score
 
 METRICS = ["fd_clip", "kid_clip", "ssim"]
 
@@ -145,6 +145,16 @@ def test_no_flipped_bit_in_a_pack_or_journal_gives_a_wrong_row(tmp_path_factory,
     if read.filled.any():
         assert (read.columns["values"][read.filled] == rows[read.filled]).all()
         assert read.columns["truncated"][read.filled].all()
+
+
+def test_precision_and_recall_together_equal_each_alone(score, monkeypatch):
+    for name in ("precision", "recall"):
+        monkeypatch.setitem(TABLES["metrics"], name, entry("metrics", name) | {"extractors": ["clip-b32"]})
+    together = score(["precision", "recall"], curve_at=[9])
+    for name in ("precision", "recall"):
+        alone = score([name], curve_at=[9])
+        assert (alone.metrics[name], alone.curve[9][name]) == (together.metrics[name], together.curve[9][name])
+    assert len({*values(together).values(), *together.curve[9].values()}) > 1
 
 
 def test_a_device_too_small_for_the_batch_gets_smaller_ones(score, tmp_path, monkeypatch):

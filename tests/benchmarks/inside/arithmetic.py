@@ -16,7 +16,8 @@ DEVICE = torch.device(sys.argv[1])
 def ours(names, first, second, detailed):
     sets = Features(first, DEVICE), Features(second, DEVICE)
     metrics = [entry("metrics", name) for name in names]
-    evidence = (Evidence([sets[0]], sets[1], m.get("options", {}), detailed, Mock(), {}) for m in metrics)
+    shared = [m.get("options", {}) for m in metrics], {}
+    evidence = (Evidence([sets[0]], sets[1], m.get("options", {}), detailed, Mock(), {}, *shared) for m in metrics)
     return [import_module(m["entry"]).measure(e).value for m, e in zip(metrics, evidence, strict=True)]
 
 
