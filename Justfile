@@ -16,7 +16,7 @@ demo *options:
 
 # All tests.
 test *options:
-    pytest {{options}}
+    pytest -n 2 {{options}}
 
 # The tests that need no torch, engine or weights.
 quick *options:

@@ -15,7 +15,7 @@ from runner.backends.environments import Environment, load_environment, not_buil
 from runner.backends.worker import Worker
 from runner.catalog import builtin_catalog
 from runner.catalog.models import AssetSource
-from runner.contract.errors import InputError, ResourceError
+from runner.contract.errors import InputError, ResourceError, all_at_once
 from runner.contract.messages import MountedAsset, Request, Result
 from runner.digests import digest_json
 from runner.execution import Answers, Assignment, Executor
@@ -87,7 +87,7 @@ class Session:
         except ResourceError as error:
             if unbuilt is None:
                 raise
-            raise ResourceError(f"{error.cause} {unbuilt.cause}", f"{error.remedy} {unbuilt.remedy}") from None
+            raise all_at_once([error, unbuilt]) from None
         if unbuilt:
             raise unbuilt
         for environment in missing:

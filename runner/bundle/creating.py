@@ -21,7 +21,7 @@ from runner.bundle.index import BackendName, Index, Item, WheelSet
 from runner.bundle.needs import Needs, options_by_task
 from runner.bundle.target import Platform, Target, this_python
 from runner.bundle.verifying import Bundle, described
-from runner.contract.errors import InputError, IntegrityError, ResourceError
+from runner.contract.errors import InputError, IntegrityError, all_at_once
 from runner.contract.files import atomic
 from runner.options import Setup, invalid, take
 from runner.progress import Meter, say
@@ -96,8 +96,7 @@ class _Packer:
         if unbuilt and self._setup.offline:
             missing.append(not_built(unbuilt, "local" if backend == "local" else "docker"))
         if missing:
-            causes, remedies = dict.fromkeys(e.cause for e in missing), dict.fromkeys(e.remedy for e in missing)
-            raise ResourceError(" ".join(causes), " ".join(remedies))
+            raise all_at_once(missing)
         self._commands = self._needs.commands(self._setup)
         self._files = self._needs.files.by_name()
         if len(self._files) > MAX_MEMBERS:

@@ -18,7 +18,17 @@ from runner.catalog import builtin_catalog, is_metric_file, load_task, parse_tom
 from runner.catalog.models import FilePin, Task
 from runner.clocks.reference import NAMES as CLOCK_NAMES
 from runner.contract.errors import InputError, ResourceError
-from runner.options import Building, Fetching, Generating, Scoring, Setup, as_typed, flag_name, refuse_unknown
+from runner.options import (
+    Building,
+    Fetching,
+    Generating,
+    Scoring,
+    Setup,
+    Spreading,
+    as_typed,
+    flag_name,
+    refuse_unknown,
+)
 from runner.running.job import Job
 from runner.running.jobs import new_job
 from runner.running.self_measured import SelfMeasuredJob
@@ -53,7 +63,7 @@ def options_by_task(tasks: Mapping[str, Mapping[str, Any]], shared: Mapping[str,
 
 
 def _option_names(task: Task) -> set[str]:
-    groups = [Setup, SelfMeasuring] if task.measures else [Setup, Generating, Scoring]
+    groups = [Setup, Spreading, *([SelfMeasuring] if task.measures else [Generating, Scoring])]
     names = {field.name for group in groups for field in fields(group)}
     return (names if task.prompts else names - {"prompts"}) | task.options.keys()
 
@@ -68,7 +78,7 @@ class Needs:
         self.items: dict[str, Item] = {}
         self._runs = {task: list(variants(task, options).values()) for task, options in tasks.items()}
         # Nothing runs here, and this machine need have neither the site's GPU nor its Apptainer.
-        here = {"backend": "local" if backend == "local" else "docker", "device": "cpu", "executor": "here"}
+        here = {"backend": "local" if backend == "local" else "docker", "device": "cpu", "executor": "here", "gpus": ""}
         self._jobs = {
             task: [(SelfMeasuredJob if load_task(task).measures else new_job)(store, task, run | here) for run in runs]
             for task, runs in self._runs.items()
@@ -136,6 +146,9 @@ class Needs:
             yield from self._metric_arguments(jobs[0], name)
         for option in dict.fromkeys([*runs[0], *defaults]):
             if option == "metrics" and isinstance(jobs[0], Job):
+                continue
+            if option == "slurm_option":
+                yield from (f"--slurm-option={value}" for value in as_typed(option, runs[0][option]))
                 continue
             given = list(dict.fromkeys(as_typed(option, run[option]) for run in runs if _is_carried(option, run)))
             values = given or [value for value in [defaults.get(option)] if _is_path(task, option, value)]

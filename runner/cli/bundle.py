@@ -11,7 +11,7 @@ from runner.cli.display import show_json, show_table
 from runner.cli.flags import AsJson, new_app, with_flags
 from runner.cli.run import PASS_ARGUMENTS_ON, respelled
 from runner.contract.errors import InputError
-from runner.options import Generating, Scoring, Setup
+from runner.options import Generating, Scoring, Setup, Spreading
 from runner.text import printable
 
 if TYPE_CHECKING:
@@ -38,7 +38,7 @@ def choose_tasks(context: typer.Context, task: TaskNames = None) -> None:
     lists = {name for manifest in manifests for name in sweepable(manifest)}
     aliases = {alias: name for manifest in manifests for alias, name in manifest.aliases.items()}
     command = new_app()
-    command.command(help=SUMMARY)(with_flags(*groups, Generating, Scoring, Setup, lists=lists)(create))
+    command.command(help=SUMMARY)(with_flags(*groups, Generating, Scoring, Setup, Spreading, lists=lists)(create))
     named = [f"--task={name}" for name in task or []]
     command([*named, *respelled(context.args, aliases)], prog_name="runner bundle create")
 

@@ -46,6 +46,11 @@ def disk_full() -> ResourceError:
     return ResourceError("The disk is full.", "Free some space, and run the same command to resume.")
 
 
+def all_at_once(errors: Collection[ResourceError]) -> ResourceError:
+    causes, remedies = dict.fromkeys(e.cause for e in errors), dict.fromkeys(e.remedy for e in errors)
+    return ResourceError(" ".join(causes), " ".join(remedies))
+
+
 def some_of(names: Collection[str], limit: int = 8) -> str:
     """Names for a message: the first few, and how many more there are."""
     shown = ", ".join(list(names)[:limit])

@@ -72,7 +72,8 @@ class Generation:
 
     def bytes_to_write(self, folder: RunFolder) -> int:
         job = self._job
-        if "size" not in job.options:
+        # Nothing tells how large a user's function makes its images.
+        if "size" not in job.options or (job.model.adapter and not job.options["size"]):
             return 0
         written = sum(
             1 for place in (folder.path, folder.stage("generate")) for _ in place.glob(f"{IMAGES_NAME}/**/*.*")

@@ -68,6 +68,9 @@ class SelfMeasuredJob:
         self.count = self.asked.samples or self.task.samples
         self.settings = {"task": self.task.name, "seed": self.asked.seed, "samples": self.count, **options}
 
+    def provide(self) -> None:
+        self.session.provide(self.model.roles.values(), [self.environment])
+
     def plan(self) -> Plan:
         assets = {role: asset.digest for role, asset in self.model.assets(self.session).items()}
         generation = {"assets": assets, "batch_size": self.batch_size, **self.session.conditions(self.environment)}
@@ -102,7 +105,7 @@ def run(task: str, output: str | Path | None, options: dict[str, Any]) -> Evalua
         job = SelfMeasuredJob(store, task, options)
         if output:
             RunFolder(Path(output)).check({"settings": job.settings})
-        job.session.provide(job.model.roles.values(), [job.environment])
+        job.provide()
         plan = job.plan()
         folder = folder_for(job.task.name, plan, output, fresh=job.session.setup.no_cache)
         with folder.claim(plan):

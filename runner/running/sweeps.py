@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 from runner.catalog import load_task, look_up
 from runner.catalog.models import Task
-from runner.contract.errors import InputError
+from runner.contract.errors import InputError, ResourceError, all_at_once
 from runner.contract.files import write_whole
 from runner.digests import digest_json
 from runner.options import flag_name
@@ -111,13 +111,20 @@ def _check(task: str, planned: dict[str, dict[str, Any]], folder: Path | None, j
 
     make_job = SelfMeasuredJob if load_task(task).measures else new_job
     with closing(Store()) as store:
-        settings = {}
+        settings, missing = {}, []
         for label, chosen in planned.items():
             job = make_job(store, task, chosen)
             settings[label] = job.settings
             measured = job.scorer.selection.metrics if isinstance(job, Job) else job.task.measures
             for name in judged:
                 look_up("measured metric", name, measured)
+            try:
+                if job.session.setup.offline:
+                    job.provide()
+            except ResourceError as error:
+                missing.append(error)
+        if missing:
+            raise all_at_once(missing)
     if folder is None:
         return
     listing, marker = json.dumps({"runs": list(planned)}, indent=2) + "\n", folder / SWEEP_NAME

@@ -41,9 +41,7 @@ def measure(count, folder):
     program = HOST % (str(ROOT / "examples/sharpness.py"), pythons)
     began = before = time.time()
     variables = os.environ | {"RUNNER_HOME": str(folder / "home")}
-    peak = subprocess.check_output(
-        [sys.executable, "-c", program], cwd=folder, env=variables, stderr=subprocess.DEVNULL
-    )
+    peak = subprocess.check_output([sys.executable, "-c", program], cwd=folder, env=variables)
     assert json.loads((folder / "run/metrics.json").read_text())["counts"]["scored"] == count
     print(f"{count:,} samples: {time.time() - began:.1f} s, host {int(peak) / 1e9:.2f} GB", end="")
     for phase, pattern in ENDS.items():

@@ -16,6 +16,7 @@ import runner
 from runner.backends.environments import Environment, Layer, image_name
 from runner.bundle import own_wheel
 from runner.bundle.engine import Shipment
+from runner.bundle.needs import Needs, options_by_task
 from runner.bundle.target import Target
 from runner.contract.errors import InputError, IntegrityError
 from runner.options import Setup
@@ -263,3 +264,19 @@ def test_images_for_another_architecture_are_built_under_tags_of_their_own(engin
                 engine.api.remove_image(name)
     assert image.name == image_name(environment, base) and image.name not in shipment.sizes
     assert json.loads(kept[image.config])["architecture"] == "arm64" and len(image.layers) == 2
+
+
+def test_an_offline_sweep_lists_what_all_its_runs_lack(cli, home):
+    refusal = cli("run", "--task=demo", "--model=lab/one", "--model=lab/two", "--offline", "--backend=local", expect=4)
+    assert "lab/one" in refusal.stderr and "lab/two" in refusal.stderr
+
+
+def test_a_clusters_options_reach_the_sites_command(store):
+    given = {"executor": "slurm", "shards": 4, "slurm_option": ["qos=high", "constraint=h100"]}
+    [command] = Needs(store, options_by_task({"demo": {}}, given), "local").commands(Setup())
+    assert command[1:] == [
+        "--executor=slurm",
+        "--shards=4",
+        "--slurm-option=qos=high",
+        "--slurm-option=constraint=h100",
+    ]
