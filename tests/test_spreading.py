@@ -78,6 +78,7 @@ def test_each_shard_sees_one_gpu(home, gpus, tmp_path, options, expected):
 
 
 def test_all_means_the_visible_ones(home, gpus, tmp_path, monkeypatch):
+    monkeypatch.setenv("RUNNER_SLURM_PARTITION", "only for --executor slurm")
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,0")
     assert [seen["gpu"] for seen in spread(tmp_path / "out", gpus="ALL")] == [gpus[1], gpus[0]]
 
@@ -98,6 +99,7 @@ def test_jobs_that_want_the_same_gpus_take_turns(home, gpus, tmp_path):
         ({"gpus": "0,0"}, "not understood"),
         ({"gpus": "0-1"}, "not understood"),
         ({"gpus": "0", "device": "cpu"}, "both choose"),
+        ({"slurm_partition": "gpu"}, "Pass --executor slurm"),
         ({"gpus": "0", "executor": "slurm"}, "Slurm chooses"),
         ({"executor": "slurm", "backend": "docker"}, "through Docker"),
         ({"executor": "slurm", "slurm_time": "2h"}, "not a time limit"),

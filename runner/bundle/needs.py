@@ -78,7 +78,8 @@ class Needs:
         self.items: dict[str, Item] = {}
         self._runs = {task: list(variants(task, options).values()) for task, options in tasks.items()}
         # Nothing runs here, and this machine need have neither the site's GPU nor its Apptainer.
-        here = {"backend": "local" if backend == "local" else "docker", "device": "cpu", "executor": "here", "gpus": ""}
+        here: dict[str, Any] = {field.name: None for field in fields(Spreading)} | {"gpus": ""}
+        here |= {"backend": "local" if backend == "local" else "docker", "device": "cpu", "executor": "here"}
         self._jobs = {
             task: [(SelfMeasuredJob if load_task(task).measures else new_job)(store, task, run | here) for run in runs]
             for task, runs in self._runs.items()

@@ -1,6 +1,8 @@
 """Shards as processes or containers on this machine."""
 
+import os
 from collections.abc import Sequence
+from dataclasses import fields
 from functools import cached_property, partial
 from itertools import cycle, islice
 
@@ -8,12 +10,16 @@ from runner.backends.base import Backend
 from runner.contract.errors import InputError, ResourceError
 from runner.execution import Answers, Assignment, Executor, Show, perform, side_by_side
 from runner.hardware import Hardware, choose_device, list_gpus
-from runner.options import Spreading
+from runner.options import Spreading, flag_name, flag_of
 
 
 class Here(Executor):
     def __init__(self, backend: Backend, device: str, options: Spreading) -> None:
         self._backend, self._device, self._options = backend, device, options
+        # Otherwise the work would start on a login node. A variable may be set for good, and asks for nothing.
+        for field in (field for field in fields(options) if field.name.startswith("slurm_")):
+            if getattr(options, field.name) not in (field.default, os.environ.get(flag_of(field.type).variable or "")):
+                raise InputError(f"{flag_name(field.name)} applies to Slurm's jobs.", "Pass --executor slurm too.")
 
     @cached_property
     def devices(self) -> list[Hardware]:
