@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, TYPE_CHECKING, BinaryIO
 
 from runner.backends.apptainer_sandboxes import Sandboxes
-from runner.backends.base import OUTPUT, WORKER_ARGUMENTS, Backend, Launch, Process, stage_variables
+from runner.backends.base import OUTPUT, WORKER_ARGUMENTS, WORKING_FOLDER, Backend, Launch, Process, stage_variables
 from runner.backends.environments import Environment, image_name
 from runner.backends.image_archives import SavedImage, save_images
 from runner.backends.process import Child
@@ -22,8 +22,6 @@ from runner.store import Store, require_space
 if TYPE_CHECKING:
     from runner.backends.docker import DockerBackend
 
-WORKING_FOLDER = "/stage"
-INHERITED = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 # For Apptainer itself. APPTAINER_BIND and its like, which sites set, would show the stage more than it declared.
 FOR_APPTAINER = ("PATH", "LD_LIBRARY_PATH", "XDG_RUNTIME_DIR", "DBUS_SESSION_BUS_ADDRESS")
 ISOLATION = (
@@ -94,7 +92,7 @@ class ApptainerBackend(Backend):
         """Apptainer's command line and variables."""
         image = self._image(launch.environment)
         assert image
-        inside = self._sandboxes.variables(image) | {n: os.environ[n] for n in INHERITED if n in os.environ}
+        inside = self._sandboxes.variables(image)
         inside |= stage_variables(launch, WORKING_FOLDER, "/tmp") | {"CUDA_VISIBLE_DEVICES": launch.hardware.uuid or ""}
         command = [self._program, "--quiet", "--nocolor", "exec", *ISOLATION, f"--home={inside.pop('HOME')}"]
         if os.getuid() == 0:

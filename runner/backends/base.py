@@ -1,5 +1,6 @@
 """The interface between the host and a place where stages run."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,9 @@ from runner.hardware import Hardware
 WORKER_ARGUMENTS = ["-m", "tasks.worker"]
 OUTPUT = "output"
 CODE = "code"
+# The working folder inside a container.
+WORKING_FOLDER = "/stage"
+THREAD_COUNTS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 @dataclass(frozen=True)
@@ -81,8 +85,11 @@ class Backend(ABC):
 
 def stage_variables(launch: Launch, working_folder: str, scratch: str) -> dict[str, str]:
     """The same on every backend: a home of its own, Hub clients offline, and our code on the path."""
+    threads = {name: os.environ[name] for name in THREAD_COUNTS if name in os.environ}
     # Stages side by side keep their thread count, on which sums depend, and give up the cores while they wait.
-    return ({"OMP_WAIT_POLICY": "PASSIVE"} if launch.shares_cores else {}) | {
+    if launch.shares_cores:
+        threads["OMP_WAIT_POLICY"] = "PASSIVE"
+    return threads | {
         SERVE_VARIABLE: "1",
         "HOME": scratch,
         "TMPDIR": scratch,

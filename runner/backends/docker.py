@@ -14,18 +14,25 @@ from docker.errors import APIError, DockerException, NotFound
 from docker.types import DeviceRequest, LogConfig, Mount
 from docker.utils.socket import STDOUT, frames_iter
 
-from runner.backends.base import OUTPUT, WORKER_ARGUMENTS, Backend, Exit, Launch, Process, stage_variables
+from runner.backends.base import (
+    OUTPUT,
+    WORKER_ARGUMENTS,
+    WORKING_FOLDER,
+    Backend,
+    Exit,
+    Launch,
+    Process,
+    stage_variables,
+)
 from runner.backends.docker_images import Images
 from runner.backends.environments import Environment
 from runner.contract.errors import ResourceError
 from runner.options import Building
 from runner.store import Store, is_alive
 
-WORKING_FOLDER = "/stage"
 LABEL = "runner.stage"
 # Upper limits for shared memory and /tmp; only what is written takes memory.
 TMPFS_BYTES = 16 << 30
-INHERITED = ("OMP_NUM_THREADS", "MKL_NUM_THREADS")
 
 
 class DockerBackend(Backend):
@@ -80,8 +87,7 @@ class DockerBackend(Backend):
             "name": f"runner-{uuid.uuid4().hex[:12]}",
             "labels": {LABEL: str(self._store.lease)},
             "working_dir": WORKING_FOLDER,
-            "environment": {name: os.environ[name] for name in INHERITED if name in os.environ}
-            | stage_variables(launch, WORKING_FOLDER, "/tmp"),
+            "environment": stage_variables(launch, WORKING_FOLDER, "/tmp"),
             # A rootless engine maps its root to the caller.
             "user": "0:0" if self._is_rootless else f"{os.getuid()}:{os.getgid()}",
             "group_add": [] if self._is_rootless else [str(group) for group in os.getgroups()],

@@ -22,7 +22,7 @@ from runner.store import Store, require_space
 from runner.store.gc import remove_unused
 
 # Nothing else is passed on, so tokens and credentials in the caller's environment stay there.
-INHERITED = ("PATH", "LD_LIBRARY_PATH", "CC", "CXX", "CUDA_HOME", "OMP_NUM_THREADS", "MKL_NUM_THREADS")
+INHERITED = ("PATH", "LD_LIBRARY_PATH", "CC", "CXX", "CUDA_HOME")
 LIST_PACKAGES = (
     "import sys, importlib.metadata as m;print(sys.version, sorted(f'{d.name} {d.version}' for d in m.distributions()))"
 )
