@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
+from runner.catalog import is_metric_file
 from runner.contract.errors import InputError
 from runner.options import invalid
 from runner.results.statement import statement_of
@@ -27,7 +28,7 @@ class Metric(Estimate):
 
     @property
     def is_users_own(self) -> bool:
-        return self.definition.endswith(".py")
+        return is_metric_file(self.definition)
 
 
 class DroppedSample(BaseModel):

@@ -8,7 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from runner.store import BUNDLES, COMPUTED, DOWNLOADED, KEEPS, Store, is_alive
+from runner.store import COMPUTED, DOWNLOADED, KEEPS, Store, is_alive
+from runner.store.bundles import in_bundles
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,7 @@ def _files(entry: Path) -> dict[int, int]:
 
 def _held(store: Store) -> set[Path]:
     """What installed bundles and live processes hold."""
-    lists = store.root.glob(f"{BUNDLES}/*/{KEEPS}")
-    held = {store.root / line for keeps in lists for line in keeps.read_text().splitlines()}
+    held = {store.root / line for keeps in in_bundles(store, KEEPS) for line in keeps.read_text().splitlines()}
     for lease in filter(is_alive, [lock.with_suffix("") for lock in store.root.glob("leases/*.lock")]):
         with suppress(FileNotFoundError):  # It has just ended.
             held.update(store.root / line for line in lease.read_text().splitlines())
